@@ -1,0 +1,1 @@
+"""The step loop, its request queue and the in-process API."""

@@ -1,0 +1,82 @@
+"""Settings fixed when an engine starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from beamwright.errors import ConfigError
+from beamwright.limits import MAX_DRAFT_TOKENS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_BEAM_WIDTH = 256
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+KERNEL_CHOICES = ("auto", "reference")
+BLOCK_SIZE = 16
+"""Tokens in one block of the KV cache."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """What to load and how much to hold. `None` means "work it out from the model and machine"."""
+
+    model: str = DEFAULT_MODEL
+    dtype: str = "auto"
+    device: str = "auto"
+    trust_remote_code: bool = False
+    kernels: str = "auto"
+    cuda_graphs: bool = True
+
+    max_batch_size: int = 256
+    """Sequences in one step. Each beam counts as one."""
+    max_num_tokens: int | None = None
+    """Tokens in one step. A longer prompt is computed in chunks."""
+    max_seq_len: int | None = None
+    max_beam_width: int | None = None
+    max_queue_size: int = 4096
+    kv_cache_tokens: int | None = None
+    enable_kv_cache_reuse: bool = True
+    exclude_input_in_output: bool = False
+
+    num_draft_tokens: int = 0
+    draft_model: str | None = None
+    loras: Mapping[str, str] = field(default_factory=dict)
+    """PEFT adapters by name: a folder or a hub name each."""
+    lora_cache_bytes: int = 2**30
+    """Room for adapters that requests send as tensors."""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("dtype", DTYPES), ("kernels", KERNEL_CHOICES)):
+            if getattr(self, name) not in choices:
+                raise ConfigError(
+                    f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(choices)}."
+                )
+        for name, least in _LEAST_VALUES.items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise ConfigError(f"{name} is {value!r}, but must be an integer from {least} up.")
+        if self.num_draft_tokens > MAX_DRAFT_TOKENS:
+            raise ConfigError(
+                f"num_draft_tokens is {self.num_draft_tokens}, "
+                f"but must be at most {MAX_DRAFT_TOKENS}."
+            )
+        self._require_within("max_beam_width", "max_batch_size", "each beam takes a batch place")
+        self._require_within("max_batch_size", "max_num_tokens", "each sequence takes a token")
+        self._require_within("max_seq_len", "kv_cache_tokens", "a sequence must fit the cache")
+
+    def _require_within(self, inner: str, outer: str, reason: str) -> None:
+        inner_value, outer_value = getattr(self, inner), getattr(self, outer)
+        if inner_value is not None and outer_value is not None and inner_value > outer_value:
+            raise ConfigError(
+                f"{inner} {inner_value} is more than {outer} {outer_value}, but {reason}."
+            )
+
+
+_LEAST_VALUES = {
+    "max_batch_size": 1,
+    "max_num_tokens": 1,
+    "max_seq_len": 2,
+    "max_beam_width": 1,
+    "max_queue_size": 1,
+    "kv_cache_tokens": BLOCK_SIZE,
+    "num_draft_tokens": 0,
+    "lora_cache_bytes": 0,
+}

@@ -1,0 +1,152 @@
+"""The functions every kernel set offers. `reference` is the oracle for the others.
+
+Tensors live on the set's device, and no kernel waits for that device. `logits` is always
+contiguous float32 `[rows, vocab]`. A row's result never depends on the other rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+NO_LEGAL_TOKEN = -1
+"""Drawn for a row that is all minus infinity."""
+BROKEN_LOGITS = -2
+"""Drawn for a row that holds NaN or plus infinity."""
+
+Linear = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBatch:
+    """A step plan's attention arrays, on the device. `StepPlan` describes them."""
+
+    query_starts: Tensor
+    context_lengths: Tensor
+    block_tables: Tensor
+    max_query_length: int
+    max_context_length: int
+    """An upper bound: under a CUDA graph it is the longest context the graph may see."""
+
+
+class DecodingKernels(Protocol):
+    def add_bias(self, logits: Tensor, rows: Tensor, tokens: Tensor, values: Tensor) -> None:
+        """Adds `values[i]` to `logits[rows[i], tokens[i]]` (int32, int32, float32).
+
+        Minus infinity bans the token, whatever its logit. Only bans may repeat a (row, token).
+        """
+
+    def apply_penalties(
+        self, logits: Tensor, starts: Tensor, tokens: Tensor, counts: Tensor, penalties: Tensor
+    ) -> None:
+        """Row r has seen the distinct `tokens[starts[r]:starts[r + 1]]` (all int32).
+
+        `penalties` is float32 `[rows, 3]`: repetition, presence, frequency. Repetition divides
+        each seen token's logit if positive, else multiplies it. Then, where its count is above 0,
+        presence + frequency * count is subtracted.
+        """
+
+    def apply_masks(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """Bans token t of row `rows[i]` (int32) unless bit t % 32 of `masks[i, t // 32]` is set.
+
+        `masks` is int32 `[len(rows), ceil(vocab / 32)]`.
+        """
+
+    def find_cutoffs(
+        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+    ) -> Tensor:
+        """Per row, a float32 value such that `logits >= value` are the tokens to draw from.
+
+        Top-k (int32; 0 is off), top-p (1 is off) and min-p (0 is off) act in that order on
+        softmax(logits / temperature). Ties with the last kept token are kept. The value means
+        nothing for a row at temperature 0, or one that `draw` reports as faulty.
+        """
+
+    def draw(self, logits: Tensor, temperature: Tensor, cutoffs: Tensor, keys: Tensor) -> Tensor:
+        """Per row an int64 token, or one of the two fault codes above.
+
+        At temperature 0 it is the first largest logit. Otherwise it is a Gumbel-max draw among
+        `logits >= cutoff`, with the noise that `reference.noise` derives from the int64 key.
+        """
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """A new tensor. A row that holds NaN or plus infinity comes out all NaN."""
+
+    def top_candidates(
+        self, scores: Tensor, row_offsets: Tensor, group_starts: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """The `count` largest `scores[r, t] + row_offsets[r]` of each group of rows, best first.
+
+        Group g is rows `group_starts[g]` up to `group_starts[g + 1]` (int32), at least one.
+        Returns those float32 sums and their int64 indices `(r - group_starts[g]) * vocab + t`,
+        both `[groups, count]`. Ties go to the lower index. NaN and minus infinity are never
+        candidates: a group that runs out is padded with minus infinity and index -1.
+        """
+
+
+class ModelKernels(Protocol):
+    """Activations are float32, bfloat16 or float16, and sums are taken in float32.
+
+    A cache is contiguous `[blocks, kv_heads, BLOCK_SIZE, head_dim]`, zeroed when allocated. The
+    slots past a sequence's end may hold anything, NaN included, and must not reach its result.
+    Inputs `[tokens, heads, head_dim]` have any strides but for the last, which is 1.
+    """
+
+    def write_cache(
+        self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    ) -> None:
+        """Stores each token's key and value at its int64 slot. A slot of -1 is skipped."""
+
+    def copy_blocks(self, caches: Tensor, copies: Tensor) -> None:
+        """Copies block `copies[i, 0]` to `copies[i, 1]` in each cache of `[caches, blocks, ...]`."""
+
+    def paged_attention(
+        self,
+        query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        batch: AttentionBatch,
+        scale: float,
+        window: int,
+        softcap: float,
+    ) -> Tensor:
+        """Causal attention with grouped heads; contiguous, and shaped like `query`.
+
+        A token sees the last `window` positions, its own included. Scaled scores s become
+        softcap * tanh(s / softcap). 0 turns either off.
+        """
+
+    def add_rms_norm(
+        self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        """Adds `update` to `residual` in place, then returns the RMS norm of `residual`.
+
+        Both are contiguous `[tokens, hidden]`.
+        """
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        positions: Tensor,
+        cos_sin: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        """Applies RoPE to queries and keys, caches keys and values, and returns the queries.
+
+        `qkv` is contiguous `[tokens, (heads + 2 * kv_heads) * head_dim]` and may be overwritten.
+        `cos_sin` is float32 `[max positions, head_dim]`: half a row of cosines, then the sines.
+        Element i of a head pairs with element i + head_dim / 2.
+        """
+
+    def silu_gate(self, gate_up: Tensor) -> Tensor:
+        """silu(left half) * right half of contiguous `[tokens, 2 * width]`."""
+
+    def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """`F.linear` on contiguous `[tokens, in]`, with the weight in the set's own layout."""
+
+
+class Kernels(DecodingKernels, ModelKernels, Protocol):
+    """A whole kernel set. Each set's package is one."""

@@ -1,0 +1,37 @@
+"""The kernels in plain torch: slow, short, and the oracle for the tuned sets."""
+
+from beamwright.kernels.reference.decoding import (
+    add_bias,
+    apply_masks,
+    apply_penalties,
+    draw,
+    find_cutoffs,
+    log_softmax,
+    top_candidates,
+)
+from beamwright.kernels.reference.model import (
+    add_rms_norm,
+    copy_blocks,
+    paged_attention,
+    prepare_linear,
+    rotate_and_cache,
+    silu_gate,
+    write_cache,
+)
+
+__all__ = [
+    "add_bias",
+    "add_rms_norm",
+    "apply_masks",
+    "apply_penalties",
+    "copy_blocks",
+    "draw",
+    "find_cutoffs",
+    "log_softmax",
+    "paged_attention",
+    "prepare_linear",
+    "rotate_and_cache",
+    "silu_gate",
+    "top_candidates",
+    "write_cache",
+]

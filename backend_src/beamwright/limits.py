@@ -1,0 +1,14 @@
+"""Bounds on one request, each well above real use. docs/limits.md lists them."""
+
+MAX_PROMPT_BYTES = 4 * 2**20
+MAX_WORDS = 1024
+"""Entries in one list of stop words, bad words, biased words or stop tokens."""
+MAX_WORD_LENGTH = 1024
+"""Characters, or tokens, in one such entry or in the reasoning trigger."""
+MAX_TOP_LOG_PROBS = 20
+MAX_DRAFT_TOKENS = 64
+MAX_BEAM_WIDTH_STEPS = 4096
+MAX_LENGTH_PENALTY = 32.0
+"""In either direction. Beyond it, length to this power leaves the range of a score."""
+MAX_LOGITS_BYTES = 512 * 2**20
+"""Context and generation logits that one request may ask for."""

@@ -1,0 +1,18 @@
+"""What a caller hands the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from beamwright.sampling_config import SamplingConfig
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    prompt_token_ids: Sequence[int]
+    sampling: SamplingConfig
+    timeout_seconds: float | None = None
+    """Counted from submission. Past it the request fails with `RequestTimeoutError`."""
+    context_only: bool = False
+    """Compute the prompt, generate nothing, and return `context_phase_params`."""
+    context_phase_params: bytes | None = None
+    """What a `context_only` request for the same prompt returned; spares computing it again."""

@@ -1,0 +1,1 @@
+"""From tokens to text: detokenizing, stop strings, grammars and the reasoning trigger."""
