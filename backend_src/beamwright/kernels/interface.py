@@ -99,7 +99,7 @@ class ModelKernels(Protocol):
         """Stores each token's key and value at its int64 slot. A slot of -1 is skipped."""
 
     def copy_blocks(self, caches: Tensor, copies: Tensor) -> None:
-        """Copies block `copies[i, 0]` to `copies[i, 1]` in each cache of `[caches, blocks, ...]`."""
+        """Copies block `copies[i, 0]` to `copies[i, 1]` in each of `[caches, blocks, ...]`."""
 
     def paged_attention(
         self,

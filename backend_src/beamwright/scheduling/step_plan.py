@@ -34,4 +34,4 @@ class StepPlan:
     No block is both a source and a destination.
     """
     variants: list[Any]
-    """Per sequence, the model's `Variant` (adapter, prompt table), or `None` for the plain model."""
+    """Per sequence, the model's `Variant` (adapter, prompt table), or `None` for neither."""
