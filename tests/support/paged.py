@@ -1,0 +1,81 @@
+"""Drives a `ModelRunner` as the scheduler does, over scattered blocks, beside transformers."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from beamwright.engine_config import BLOCK_SIZE, EngineConfig
+from beamwright.model.runner import ModelRunner
+from beamwright.scheduling.step_plan import StepPlan
+
+
+def load_runner(model, **settings):
+    defaults = {"dtype": "float32", "device": "cpu", "kernels": "reference", "kv_cache_tokens": 512}
+    return ModelRunner(EngineConfig(model=str(model), **{**defaults, **settings}))
+
+
+def load_oracle(model, dtype=torch.float32, loader=AutoModelForCausalLM):
+    return loader.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def oracle_logits(oracle, tokens):
+    return oracle(input_ids=torch.tensor([tokens])).logits[0].float()
+
+
+def random_sequences(vocab_size, lengths=(61, 5, 33), seed=0):
+    generator = np.random.default_rng(seed)
+    return [generator.integers(vocab_size, size=length).tolist() for length in lengths]
+
+
+def plan_for(spans, block_copies=()):
+    """Each span is (tokens, first position to compute, end position, blocks, variant)."""
+    token_ids, positions, slots, starts = [], [], [], [0]
+    tables = np.zeros((len(spans), max(len(span[3]) for span in spans)), np.int32)
+    for table, (tokens, start, stop, blocks, _) in zip(tables, spans, strict=True):
+        table[: len(blocks)] = blocks
+        token_ids += tokens[start:stop]
+        positions += range(start, stop)
+        slots += [
+            blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)
+        ]
+        starts.append(len(token_ids))
+    return StepPlan(
+        token_ids=np.array(token_ids, np.int64),
+        positions=np.array(positions, np.int64),
+        slots=np.array(slots, np.int64),
+        query_starts=np.array(starts, np.int32),
+        context_lengths=np.array([span[2] for span in spans], np.int32),
+        block_tables=tables,
+        logit_rows=np.arange(len(token_ids)),
+        block_copies=np.array(block_copies, np.int64).reshape(-1, 2),
+        variants=[span[4] for span in spans],
+    )
+
+
+def paged_logits(runner, sequences, variants=None, seed=0, chunks=(1, 1, 7, 20)):
+    """Every position's logits, with the sequences packed together and cut into random chunks."""
+    generator = np.random.default_rng(seed)
+    free = generator.permutation(runner.num_blocks).tolist()
+    blocks = [[free.pop() for _ in range(0, len(tokens), BLOCK_SIZE)] for tokens in sequences]
+    variants = variants or [None] * len(sequences)
+    rows = [[] for _ in sequences]
+    while running := [i for i, tokens in enumerate(sequences) if len(rows[i]) < len(tokens)]:
+        spans = []
+        for i in running:
+            stop = min(len(rows[i]) + int(generator.choice(chunks)), len(sequences[i]))
+            spans.append((sequences[i], len(rows[i]), stop, blocks[i], variants[i]))
+        logits = runner.forward(plan_for(spans)).clone()
+        for i, part in zip(running, logits.split([s[2] - s[1] for s in spans]), strict=True):
+            rows[i] += part
+    return [torch.stack(sequence_rows) for sequence_rows in rows]
+
+
+def assert_equals_oracle(runner, oracle, lengths=(61, 5, 33), seed=0):
+    sequences = random_sequences(runner.vocab_size, lengths, seed)
+    for tokens, logits in zip(sequences, paged_logits(runner, sequences, seed=seed), strict=True):
+        assert_close(logits, oracle_logits(oracle, tokens))
+
+
+def assert_close(logits, expected):
+    torch.testing.assert_close(logits, expected, atol=3e-4, rtol=1e-4)
