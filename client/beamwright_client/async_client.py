@@ -1,0 +1,113 @@
+"""The client's logic, written once. `Client` runs it on a thread."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, Literal, Self
+
+from beamwright_client.call import Call
+from beamwright_client.errors import ClientError, UnavailableError
+from beamwright_client.inputs import Prompt, request_tensors
+from beamwright_client.results import Result, join_results, read_result
+from beamwright_client.transport import Model, Transport, open_transport
+
+ProtocolName = Literal["grpc", "http"]
+TEXT_MODEL = "ensemble"
+_TOKEN_MODEL = "tensorrt_llm"
+_DEFAULT_URLS = {"grpc": "127.0.0.1:8001", "http": "127.0.0.1:8000"}
+
+
+class AsyncClient:
+    """Connects on first use, and then belongs to that event loop. Calls may overlap freely.
+
+    `url` is HOST:PORT. `model` is the entry point for text; token ids go to `tensorrt_llm`.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, protocol: ProtocolName = "grpc", model: str = TEXT_MODEL
+    ) -> None:
+        if protocol not in _DEFAULT_URLS:
+            raise ValueError(f'protocol is {protocol!r}, but must be "grpc" or "http".')
+        self._url = (url or _DEFAULT_URLS[protocol]).removeprefix("http://").rstrip("/")
+        if "/" in self._url:
+            raise ValueError(f"url is {url!r}, but must be HOST:PORT.")
+        self._protocol = protocol
+        self._text_model = model
+        self._transport: Transport | None = None
+        self._is_closed = False
+        self._models: dict[str, Model] = {}
+        self._calls: set[Call] = set()
+        self._stoppers: set[asyncio.Task[None]] = set()
+
+    async def generate(self, prompt: Prompt, *, model: str | None = None, **fields: Any) -> Result:
+        """Waits for the whole result. Cancelling the task stops the request on the server."""
+        async with contextlib.aclosing(self._results(prompt, model, fields, False)) as results:
+            return join_results([result async for result in results])
+
+    def stream(
+        self, prompt: Prompt, *, model: str | None = None, **fields: Any
+    ) -> AsyncGenerator[Result, None]:
+        """Sends the request when first read. Closing or dropping it stops the request."""
+        return self._results(prompt, model, fields, True)
+
+    async def is_ready(self) -> bool:
+        try:
+            return await self._connection().is_ready()
+        except ClientError:
+            return False
+
+    async def model_parameters(self, model: str) -> dict[str, str]:
+        """The `parameters` of the model's config."""
+        return dict((await self._connection().describe(model)).parameters)
+
+    async def close(self) -> None:
+        """Stops the open requests on the server, then disconnects."""
+        self._is_closed = True
+        for call in list(self._calls):
+            self._release(call)
+        if self._stoppers:
+            await asyncio.wait(self._stoppers)
+        if self._transport is not None:
+            await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _results(
+        self, prompt: Prompt, name: str | None, fields: Mapping[str, Any], stream: bool
+    ) -> AsyncGenerator[Result, None]:
+        name = name or (self._text_model if isinstance(prompt, str) else _TOKEN_MODEL)
+        if name not in self._models:
+            self._models[name] = await self._connection().describe(name)
+        model = self._models[name]
+        call = Call(
+            self._connection(), model, request_tensors(model, prompt, fields, stream=stream)
+        )
+        self._calls.add(call)
+        try:
+            result = None
+            while (response := await call.next_response()) is not None:
+                result = read_result(response)
+                yield result
+            if result is None or not any(sequence.finish_reason for sequence in result.sequences):
+                raise UnavailableError(f"Triton at {self._url} hung up before the request ended.")
+        finally:
+            self._release(call)
+
+    def _connection(self) -> Transport:
+        if self._is_closed:
+            raise UnavailableError("The client was closed.")
+        if self._transport is None:
+            self._transport = open_transport(self._protocol, self._url)
+        return self._transport
+
+    def _release(self, call: Call) -> None:
+        """Does not wait: under some frameworks, every await in a cancelled task fails at once."""
+        self._calls.discard(call)
+        if call.is_open:
+            stopper = call.abandon()
+            self._stoppers.add(stopper)
+            stopper.add_done_callback(self._stoppers.discard)

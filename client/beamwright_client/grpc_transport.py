@@ -1,0 +1,81 @@
+"""gRPC: one stream for each request, all on one connection."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import grpc
+from tritonclient.grpc import InferInput
+from tritonclient.grpc.aio import InferenceServerClient
+from tritonclient.utils import InferenceServerException
+
+from beamwright_client import errors
+from beamwright_client.transport import PROBE_SECONDS, Model, Tensors, infer_inputs
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # By default, gRPC can wait two minutes before it tries a restarted server again.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+)
+_ERRORS_BY_STATUS = {
+    str(grpc.StatusCode.INVALID_ARGUMENT): errors.InvalidRequestError,
+    str(grpc.StatusCode.NOT_FOUND): errors.InvalidRequestError,
+    str(grpc.StatusCode.UNAVAILABLE): errors.UnavailableError,
+    str(grpc.StatusCode.CANCELLED): errors.UnavailableError,
+    str(grpc.StatusCode.DEADLINE_EXCEEDED): errors.UnavailableError,
+}
+
+
+class GrpcTransport:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._client = InferenceServerClient(url, channel_args=_CHANNEL_OPTIONS)
+
+    async def is_ready(self) -> bool:
+        with self._translated_errors():
+            return await self._client.is_server_ready(client_timeout=PROBE_SECONDS)
+
+    async def describe(self, name: str) -> Model:
+        options = {"as_json": True, "client_timeout": PROBE_SECONDS}
+        with self._translated_errors():
+            metadata = await self._client.get_model_metadata(name, **options)
+            config = await self._client.get_model_config(name, **options)
+        return Model.from_json(metadata, config["config"])
+
+    async def infer(self, model: Model, inputs: Tensors, request_id: str) -> AsyncIterator[Tensors]:
+        tensors = infer_inputs(InferInput, model, inputs)
+
+        async def the_request() -> AsyncIterator[dict[str, Any]]:
+            yield {"model_name": model.name, "inputs": tensors, "request_id": request_id}
+
+        # Without this header, an error on a stream is a message with no status.
+        call = self._client.stream_infer(the_request(), headers={"triton_grpc_error": "true"})
+        try:
+            with self._translated_errors():
+                async for result, error in call:
+                    if error is not None:
+                        raise error
+                    if outputs := result.get_response().outputs:
+                        yield {output.name: result.as_numpy(output.name) for output in outputs}
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    @contextlib.contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InferenceServerException as error:
+            raise self._error(error.status(), error.message()) from None
+        except grpc.aio.AioRpcError as error:
+            raise self._error(str(error.code()), error.details() or "") from None
+
+    def _error(self, status: str, message: str) -> errors.ClientError:
+        error = errors.from_server(_ERRORS_BY_STATUS.get(status, errors.ServerError), message)
+        if isinstance(error, errors.UnavailableError):
+            return errors.UnavailableError(f"Triton at {self._url} is unavailable: {error}")
+        return error
