@@ -1,0 +1,173 @@
+"""Flags that several commands share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+
+from beamwright.engine_config import DEFAULT_MAX_BEAM_WIDTH, DTYPES, KERNEL_CHOICES, EngineConfig
+from beamwright.errors import ConfigError
+from beamwright.launch.addresses import GRPC_PORT, LOOPBACK
+from beamwright.triton_backend.repository import PIPELINES, write_repository
+
+API_KEY_VARIABLE = "BEAMWRIGHT_API_KEY"
+
+_COUNTS = {
+    "max_batch_size": "sequences in one step; each beam counts as one (default: %(default)s)",
+    "max_num_tokens": "tokens in one step; longer prompts go in chunks (default: by device)",
+    "max_seq_len": "tokens of prompt and output together (default: what model and cache allow)",
+    "max_beam_width": f"(default: {DEFAULT_MAX_BEAM_WIDTH}, or what batch and cache can hold)",
+    "max_queue_size": "waiting requests, past which new ones are refused (default: %(default)s)",
+    "kv_cache_tokens": "size of the KV cache (default: from free memory)",
+    "num_draft_tokens": "speculation for requests that do not say (default: %(default)s, off)",
+    "lora_cache_bytes": "room for adapters sent as tensors (default: %(default)s)",
+}
+_SWITCHES = {
+    "--trust-remote-code": ("trust_remote_code", "run Python code that comes with the model"),
+    "--no-cuda-graphs": ("cuda_graphs", "do not replay decode steps as CUDA graphs"),
+    "--no-kv-cache-reuse": ("enable_kv_cache_reuse", "turn prefix caching off"),
+    "--exclude-input-in-output": ("exclude_input_in_output", "leave the prompt out by default"),
+}
+
+
+def integer_from(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most}")
+        return int(text)
+
+    return integer
+
+
+def add_host(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--host", default=LOOPBACK, help="0.0.0.0 for every interface (default: %(default)s)"
+    )
+
+
+def add_port(group: argparse._ActionsContainer, flag: str, default: int) -> None:
+    group.add_argument(
+        flag,
+        type=integer_from(1, 65535),
+        default=default,
+        metavar="N",
+        help=f"(default: {default})",
+    )
+
+
+def add_triton_address(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--triton",
+        default=f"{LOOPBACK}:{GRPC_PORT}",
+        metavar="HOST:PORT",
+        help="Triton's gRPC address (default: %(default)s)",
+    )
+
+
+def add_api_key(group: argparse._ActionsContainer, purpose: str) -> None:
+    group.add_argument(
+        "--api-key",
+        type=_not_blank,
+        default=os.environ.get(API_KEY_VARIABLE),
+        metavar="KEY",
+        help=f"{purpose} (default: ${API_KEY_VARIABLE})",
+    )
+
+
+def add_openai_flags(group: argparse._ActionsContainer) -> None:
+    add_api_key(group, "bearer token that the OpenAI routes ask for; Triton's ports stay open")
+    group.add_argument(
+        "--reasoning-end",
+        type=_not_empty,
+        metavar="TEXT",
+        help="text that ends the model's reasoning in a chat, such as </think>",
+    )
+    group.add_argument(
+        "--served-model-name",
+        type=_not_blank,
+        metavar="NAME",
+        help="the model's id on the OpenAI routes (default: its own name)",
+    )
+
+
+def add_repository_flags(parser: argparse.ArgumentParser) -> None:
+    """All that goes into a model repository: a flag for each field of EngineConfig, and more."""
+    defaults = EngineConfig()
+    group = parser.add_argument_group("model and engine")
+    for flag, options, text in (
+        ("model", {"type": _not_blank, "metavar": "NAME"}, "a hub name or a folder"),
+        ("dtype", {"choices": DTYPES}, "of the weights and the cache"),
+        ("device", {}, "cpu, cuda or cuda:N"),
+        ("kernels", {"choices": KERNEL_CHOICES}, "reference is plain, slow torch"),
+    ):
+        default = getattr(defaults, flag)
+        group.add_argument(
+            f"--{flag}", default=default, help=f"{text} (default: {default})", **options
+        )
+    for name, text in _COUNTS.items():
+        flag = "--" + name.replace("_", "-")
+        group.add_argument(flag, type=int, default=getattr(defaults, name), metavar="N", help=text)
+    for flag, (name, text) in _SWITCHES.items():
+        action = "store_false" if getattr(defaults, name) else "store_true"
+        group.add_argument(flag, dest=name, action=action, help=text)
+    group.add_argument(
+        "--draft-model",
+        type=_not_blank,
+        metavar="NAME",
+        help="a smaller model that drafts tokens (default: n-gram lookup)",
+    )
+    group.add_argument(
+        "--lora",
+        dest="loras",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a PEFT adapter, by folder or hub name; may be repeated",
+    )
+
+    group = parser.add_argument_group("Triton models")
+    group.add_argument(
+        "--pipeline", choices=PIPELINES, default="default", help="which set of models to serve"
+    )
+    group.add_argument(
+        "--no-decoupled",
+        dest="decoupled",
+        action="store_false",
+        help="make every model unary: one response a request, and no streams",
+    )
+
+
+def engine_config_from(arguments: argparse.Namespace) -> EngineConfig:
+    settings = {field.name: getattr(arguments, field.name) for field in fields(EngineConfig)}
+    return EngineConfig(**settings | {"loras": _parse_loras(arguments.loras)})
+
+
+def write_repository_from(
+    arguments: argparse.Namespace, config: EngineConfig, folder: Path
+) -> None:
+    write_repository(folder, config, decoupled=arguments.decoupled, pipeline=arguments.pipeline)
+
+
+def _parse_loras(pairs: list[str]) -> dict[str, str]:
+    loras: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not name or not path:
+            raise ConfigError(f"--lora is {pair!r}, but must be NAME=PATH.")
+        if name in loras:
+            raise ConfigError(f"--lora names {name!r} twice.")
+        # No shell expands the tilde in NAME=~/adapter after a flag.
+        loras[name] = os.path.expanduser(path)
+    return loras
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
+def _not_blank(text: str) -> str:
+    _not_empty(text.strip())
+    return text

@@ -1,0 +1,40 @@
+"""Serve only the OpenAI routes, in front of a Triton server that runs elsewhere."""
+
+import argparse
+
+from beamwright.commands import flags
+from beamwright.launch import addresses
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_triton_address(parser)
+    flags.add_host(parser)
+    flags.add_port(parser, "--port", addresses.OPENAI_PORT)
+    flags.add_openai_flags(parser)
+    parser.add_argument(
+        "--tokenizer", metavar="NAME", help="a hub name or a folder (default: what Triton loaded)"
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that comes with the tokenizer"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    host = addresses.resolve_host(arguments.host)
+    addresses.require_free(host, {"--port": arguments.port})
+
+    from beamwright.openai_api import server
+    from beamwright.openai_api.settings import OpenAISettings
+
+    server.run(
+        OpenAISettings(
+            triton_url=arguments.triton,
+            host=host,
+            port=arguments.port,
+            api_key=arguments.api_key,
+            reasoning_end=arguments.reasoning_end,
+            served_model_name=arguments.served_model_name,
+            tokenizer=arguments.tokenizer,
+            trust_remote_code=arguments.trust_remote_code,
+        )
+    )

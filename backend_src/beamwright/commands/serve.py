@@ -1,0 +1,110 @@
+"""Start Triton with a model, and the OpenAI routes in front of it."""
+
+import argparse
+import contextlib
+import json
+import shlex
+
+from beamwright.commands import flags
+from beamwright.engine_config import EngineConfig
+from beamwright.errors import ConfigError
+from beamwright.launch import addresses as network
+from beamwright.launch.addresses import Addresses
+from beamwright.launch.supervisor import Supervisor
+from beamwright.launch.workspace import Workspace
+
+_DRAIN_SECONDS = 20
+_LONGEST_DRAIN_SECONDS = 24 * 3600
+_EXAMPLE = {"text_input": "The capital of France is", "max_tokens": 16}
+_PASSED_TO_OPENAI = ("reasoning_end", "served_model_name")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_repository_flags(parser)
+    group = parser.add_argument_group("server")
+    flags.add_host(group)
+    flags.add_port(group, "--http-port", network.HTTP_PORT)
+    flags.add_port(group, "--grpc-port", network.GRPC_PORT)
+    flags.add_port(group, "--metrics-port", network.METRICS_PORT)
+    group.add_argument(
+        "--drain-seconds",
+        type=flags.integer_from(0, _LONGEST_DRAIN_SECONDS),
+        default=_DRAIN_SECONDS,
+        metavar="N",
+        help="time for open requests after Ctrl-C or SIGTERM (default: %(default)s)",
+    )
+    group = parser.add_argument_group("OpenAI routes")
+    flags.add_port(group, "--openai-port", network.OPENAI_PORT)
+    group.add_argument("--no-openai", dest="openai", action="store_false", help="serve none")
+    flags.add_openai_flags(group)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = flags.engine_config_from(arguments)
+    openai_flags = _openai_flags(arguments)
+    addresses = Addresses(
+        host=network.resolve_host(arguments.host),
+        http_port=arguments.http_port,
+        grpc_port=arguments.grpc_port,
+        metrics_port=arguments.metrics_port,
+        openai_port=arguments.openai_port if arguments.openai else None,
+    )
+    addresses.require_free()
+    with Workspace() as workspace:
+        supervisor = Supervisor(workspace, addresses, arguments.drain_seconds)
+        repository = workspace.folder / "models"
+        flags.write_repository_from(arguments, config, repository)
+        supervisor.download(config)
+
+        _say(f"Loading {config.model} and warming the kernels...")
+        environment = _loading_environment(config)
+        supervisor.start_triton(repository, environment)
+        if addresses.openai_port is not None:
+            key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
+            supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)
+        supervisor.wait_until_ready()
+        _say(_banner(config.model, addresses))
+
+        supervisor.watch()
+        _say(f"Stopping. Open requests have {arguments.drain_seconds} s; Ctrl-C cancels them now.")
+        supervisor.drain()
+
+
+def _openai_flags(arguments: argparse.Namespace) -> list[str]:
+    given = {
+        "--" + name.replace("_", "-"): value
+        for name in _PASSED_TO_OPENAI
+        if (value := getattr(arguments, name)) is not None
+    }
+    if not arguments.openai and (given or arguments.api_key):
+        flag = next(iter(given), f"--api-key (or {flags.API_KEY_VARIABLE})")
+        raise ConfigError(f"{flag} acts on the OpenAI routes alone, which --no-openai turns off.")
+    trust = ["--trust-remote-code"] if arguments.trust_remote_code else []
+    return [f"{flag}={value}" for flag, value in given.items()] + trust
+
+
+def _loading_environment(config: EngineConfig) -> dict[str, str]:
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
+    # The files are all here by now, unless the model's own code names another repository.
+    return environment if config.trust_remote_code else environment | {"HF_HUB_OFFLINE": "1"}
+
+
+def _banner(model: str, addresses: Addresses) -> str:
+    host = addresses.local_host
+    http = f"http://{host}:{addresses.http_port}"
+    lines = [
+        f"Serving {model}" + (" on every interface" if host != addresses.host else ""),
+        f"  HTTP     {http}",
+        f"  gRPC     {host}:{addresses.grpc_port}",
+        f"  Metrics  http://{host}:{addresses.metrics_port}/metrics",
+    ]
+    if addresses.openai_port is not None:
+        lines.append(f"  OpenAI   http://{host}:{addresses.openai_port}/v1")
+    curl = ["curl", f"{http}/v2/models/ensemble/generate", "-d", json.dumps(_EXAMPLE)]
+    return "\n".join([*lines, "Try it:", f"  {shlex.join(curl)}"])
+
+
+def _say(text: str) -> None:
+    # A closed terminal is one reason for stopping, and must not cut the drain short.
+    with contextlib.suppress(OSError):
+        print(text, flush=True)
