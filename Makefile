@@ -1,0 +1,52 @@
+# Each target sets up what it needs in .venv. ARGS goes to its command:
+#   make serve ARGS="--model openai-community/gpt2"
+
+BIN := .venv/bin
+IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
+PYTHON ?= $(shell for python in python3 python3.11 python3.12; do \
+	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
+
+define new_environment
+	@$(or $(PYTHON),false) -c '$(IS_SUPPORTED)' || { \
+		echo 'Beamwright needs Python 3.11 or 3.12. Name one: make PYTHON=/path/to/python'; exit 1; }
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv --clear $(@D)
+endef
+
+.PHONY: install serve test lint bench bench-peers gpu-check soak
+
+install: .venv/.installed
+
+serve: install
+	@exec $(BIN)/beamwright serve $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m scripts.bench $(ARGS)
+
+bench-peers: install .venv-peers/.installed
+	$(BIN)/python -m scripts.bench.serving --peers .venv-peers $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m scripts.gpu_check $(ARGS)
+
+soak: install
+	$(BIN)/python -m scripts.soak $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(new_environment)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+.venv-peers/.installed: scripts/bench/peers-requirements.txt
+	$(new_environment)
+	$(@D)/bin/pip install --requirement $<
+	$(@D)/bin/pip uninstall --yes torchvision nncf openvino-telemetry
+	@touch $@
