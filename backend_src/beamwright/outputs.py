@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -71,6 +71,14 @@ class RequestMetrics:
         return self.total_accepted_draft_tokens / max(self.total_draft_tokens, 1)
 
 
+class SettledLengths(NamedTuple):
+    """How much of a beam stream can no longer change: generated tokens, and characters."""
+
+    tokens: int
+    reasoning: int
+    text: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class RequestOutput:
     """A request's result, or one piece of its stream. The last piece is `finished`."""
@@ -83,6 +91,8 @@ class RequestOutput:
     metrics: RequestMetrics
     prompt: PromptOutput | None = None
     """In the first piece only."""
+    settled: SettledLengths | None = None
+    """In the unfinished pieces of a beam stream."""
     context_phase_params: bytes | None = None
 
     @property

@@ -121,6 +121,7 @@ class SamplingConfig:
         if self.max_tokens is None:
             raise InvalidRequestError("max_tokens is required.")
         self._check_pairs()
+        self._check_external_drafts()
         self._check_guide()
         if self.is_beam_search:
             self._check_beam_search()
@@ -162,11 +163,21 @@ class SamplingConfig:
                     f"{keys} has {num_keys} entries and {values} has {num_values}, "
                     "but they must pair up."
                 )
+
+    def _check_external_drafts(self) -> None:
         num_drafts, num_rows = len(self.draft_input_ids), self._length_of("draft_logits")
         if num_rows and num_rows != num_drafts:
             raise InvalidRequestError(
                 f"draft_logits has {num_rows} rows, but draft_input_ids has {num_drafts} tokens."
             )
+        if not num_drafts:
+            return
+        if self.is_beam_search:
+            raise _refusal("draft_input_ids", self.draft_input_ids, "empty with beam search")
+        if self.num_sequences > 1:
+            raise _refusal("num_return_sequences", self.num_sequences, "1 with draft_input_ids")
+        if self.num_draft_tokens:
+            raise _refusal("num_draft_tokens", self.num_draft_tokens, "0 with draft_input_ids")
 
     def _length_of(self, name: str) -> int:
         value = getattr(self, name)
@@ -203,8 +214,6 @@ class SamplingConfig:
             if getattr(self, name) not in (None, *neutral):
                 choices = " or ".join(map(str, neutral))
                 raise _refusal(name, getattr(self, name), f"{choices} with beam search")
-        if self.draft_input_ids:
-            raise _refusal("draft_input_ids", self.draft_input_ids, "empty with beam search")
 
 
 _NEUTRAL_WITH_BEAMS = {

@@ -4,7 +4,6 @@ Tensors live on the set's device, and no kernel waits for that device. `logits` 
 contiguous float32 `[rows, vocab]`. A row's result never depends on the other rows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +14,21 @@ NO_LEGAL_TOKEN = -1
 BROKEN_LOGITS = -2
 """Drawn for a row that holds NaN or plus infinity."""
 
-Linear = Callable[[Tensor], Tensor]
+
+class Linear(Protocol):
+    """A linear layer whose weight is held once, in a kernel set's own layout."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """`F.linear` on contiguous `[tokens, in]`."""
+
+    def float32(self, inputs: Tensor) -> Tensor:
+        """The same in float32, for logits; a set may skip rounding to the weight's type."""
+
+    def read_rows(self, rows: Tensor) -> Tensor:
+        """These int64 rows of the plain `[out, in]` weight: a tied model's embedding lookup."""
+
+    def assign(self, weight: Tensor, bias: Tensor | None) -> None:
+        """Overwrites the weight in place, so that a captured graph sees the new one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +158,7 @@ class ModelKernels(Protocol):
         """silu(left half) * right half of contiguous `[tokens, 2 * width]`."""
 
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """`F.linear` on contiguous `[tokens, in]`, with the weight in the set's own layout."""
+        """The result may keep the tensors it is given."""
 
 
 class Kernels(DecodingKernels, ModelKernels, Protocol):

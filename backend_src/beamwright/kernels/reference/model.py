@@ -1,6 +1,5 @@
 """`ModelKernels` in plain torch."""
 
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from beamwright.kernels.interface import AttentionBatch, Linear
+from beamwright.kernels.reference.linear import PlainLinear
 
 
 def write_cache(
@@ -90,4 +90,4 @@ def silu_gate(gate_up: Tensor) -> Tensor:
 
 
 def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    return partial(functional.linear, weight=weight, bias=bias)
+    return PlainLinear(weight, bias)

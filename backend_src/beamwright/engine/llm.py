@@ -1,0 +1,127 @@
+"""Beamwright as a library, with no server."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from queue import SimpleQueue
+from typing import Any, Self, cast, overload
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from beamwright import field_checks
+from beamwright.engine.engine import Engine, Ticket
+from beamwright.engine.mailbox import Mailbox
+from beamwright.engine_config import DEFAULT_MODEL, EngineConfig
+from beamwright.errors import BeamwrightError, InvalidRequestError
+from beamwright.fields import keywords_from
+from beamwright.outputs import RequestOutput
+from beamwright.request import Request
+from beamwright.sampling_config import SamplingConfig
+
+Prompt = str | Sequence[int]
+"""Text, or token ids."""
+
+_SHORTEST_LIST_WITH_PROGRESS = 8
+
+
+class LLM:
+    """`settings` are `EngineConfig`'s. Unlike a server, it leaves the prompt out by default."""
+
+    def __init__(self, model: str = DEFAULT_MODEL, **settings: Any) -> None:
+        settings.setdefault("exclude_input_in_output", True)
+        self.engine = Engine(EngineConfig(model=str(model), **settings))
+        self._finalizer = weakref.finalize(self, self.engine.shutdown)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompts: Prompt, *, progress: bool = True, **fields: Any
+    ) -> RequestOutput: ...
+
+    @overload
+    def generate(
+        self, prompts: Sequence[Prompt], *, progress: bool = True, **fields: Any
+    ) -> list[RequestOutput]: ...
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], *, progress: bool = True, **fields: Any
+    ) -> RequestOutput | list[RequestOutput]:
+        """One output for one prompt; for a list of prompts, a list in the same order."""
+        sampling = _sampling_config(fields)
+        if sampling.stream:
+            raise InvalidRequestError("stream is true, but generate returns once; use LLM.stream.")
+        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)):
+            return self._generate_all([cast(Prompt, prompts)], sampling, progress)[0]
+        return self._generate_all(cast(Sequence[Prompt], prompts), sampling, progress)
+
+    def stream(self, prompt: Prompt, **fields: Any) -> Iterator[RequestOutput]:
+        """Yields pieces as they come. Closing or dropping the iterator cancels the request."""
+        request = self._request(prompt, _sampling_config({**fields, "stream": True}))
+        mailbox = Mailbox()
+        ticket = self.engine.submit(request, mailbox.put)
+        pieces = self._read(mailbox, ticket)
+        # A generator that was never started does not run its `finally`.
+        weakref.finalize(pieces, self.engine.cancel, ticket)
+        return pieces
+
+    def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Replaces the named weights, once earlier requests have ended and before later ones."""
+        self.engine.update_weights(state_dict)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, prompt: Prompt, sampling: SamplingConfig) -> Request:
+        if isinstance(prompt, str):
+            prompt = self.engine.tokenizer.encode(field_checks.text("The prompt", prompt))
+        return Request(prompt_token_ids=prompt, sampling=sampling)
+
+    def _read(self, mailbox: Mailbox, ticket: Ticket) -> Iterator[RequestOutput]:
+        try:
+            while not (piece := mailbox.take()).finished:
+                yield piece
+            yield piece
+        finally:
+            self.engine.cancel(ticket)
+
+    def _generate_all(
+        self, prompts: Sequence[Prompt], sampling: SamplingConfig, progress: bool
+    ) -> list[RequestOutput]:
+        config = self.engine.config
+        most_open = min(config.max_queue_size, 2 * config.max_batch_size)
+        arrivals: SimpleQueue[tuple[int, RequestOutput | BeamwrightError]] = SimpleQueue()
+        tickets: list[Ticket] = []
+        outputs: dict[int, RequestOutput] = {}
+        is_quiet = not progress or len(prompts) < _SHORTEST_LIST_WITH_PROGRESS
+        try:
+            for _ in tqdm(range(len(prompts)), unit="prompt", disable=is_quiet):
+                for index in range(len(tickets), min(len(prompts), len(outputs) + most_open)):
+                    deliver = partial(lambda at, item: arrivals.put((at, item)), index)
+                    request = self._request(prompts[index], sampling)
+                    tickets.append(self.engine.submit(request, deliver))
+                index, item = arrivals.get()
+                if isinstance(item, BeamwrightError):
+                    raise item
+                outputs[index] = item
+        except BaseException:
+            for ticket in tickets:
+                self.engine.cancel(ticket)
+            raise
+        return [outputs[index] for index in range(len(prompts))]
+
+
+def _sampling_config(fields: Mapping[str, Any]) -> SamplingConfig:
+    sampling = SamplingConfig(**keywords_from(fields))
+    if sampling.is_greedy and sampling.num_sequences > 1 and not sampling.is_beam_search:
+        raise InvalidRequestError(
+            f"num_return_sequences is {sampling.num_sequences}, but greedy decoding has one "
+            "result; set beam_width, or sample."
+        )
+    return sampling
