@@ -1,0 +1,53 @@
+"""Errors in OpenAI's shape, and the HTTP status that each kind gets."""
+
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+import beamwright_client as client
+from beamwright.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+_STATUSES = (
+    (InvalidRequestError, 400),
+    (client.InvalidRequestError, 400),
+    (client.OverloadedError, 429),
+    (client.UnavailableError, 503),
+    (client.ClientError, 500),
+)
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, f"{error.detail}.")
+        for kind, status in _STATUSES:
+            if isinstance(error, kind):
+                return cls(status, str(error))
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        return cls(500, "The request failed unexpectedly. The server's log has the cause.")
+
+    @property
+    def headers(self) -> dict[str, str] | None:
+        return _HEADERS.get(self.status)
+
+    @property
+    def body(self) -> dict[str, Any]:
+        fallback = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, fallback)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }

@@ -1,0 +1,209 @@
+"""What to ask of Triton for a body. Tokenizing makes this slow: keep it off the event loop."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from beamwright.errors import InvalidRequestError
+from beamwright.field_checks import INT32_MAX, flag
+from beamwright.limits import MAX_PROMPT_BYTES
+from beamwright.openai_api import guides, limits, tool_calls
+from beamwright.openai_api.chat_template import ChatTemplate, Conversation
+from beamwright.openai_api.conversation import template_messages, template_tools, with_tools_as_text
+from beamwright.openai_api.sampling import (
+    Keywords,
+    keywords_of,
+    sequences_to_draw,
+    with_openai_defaults,
+)
+from beamwright.openai_api.schemas import Body, ChatBody, CompletionBody
+from beamwright.openai_api.served_model import ServedModel
+from beamwright.sampling_config import SamplingConfig
+
+DEFAULT_COMPLETION_TOKENS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model_name: str
+    prompts: list[list[int]]
+    fields: dict[str, Any]
+    """Sent to the core with each prompt."""
+    stream: bool
+    is_beam_search: bool
+    choices_per_prompt: int
+    include_usage: bool
+    wants_log_probs: bool
+    wants_outputs: bool
+    """Whether one of Beamwright's own `return_...` fields asks for more than OpenAI has."""
+    echoes: list[str] | None
+    """The text that each prompt's choices start with."""
+    scores_only: bool = False
+    """The core must generate a token, but the caller asked for none."""
+    may_call_tools: bool = False
+    calls_come_first: bool = False
+
+
+def completion_job(body: CompletionBody, model: ServedModel) -> Job:
+    keywords = _shared_keywords(body, model)
+    given = _prompts_of(body.prompt)
+    prompts = [model.tokenizer.encode(p) if isinstance(p, str) else p for p in given]
+    max_tokens = keywords.setdefault("max_tokens", DEFAULT_COMPLETION_TOKENS)
+    scores_only = type(max_tokens) is int and max_tokens == 0
+    if scores_only:
+        keywords["max_tokens"] = 1
+    if body.echo:
+        keywords.set_from("echo", exclude_input_in_output=False)
+    if body.echo and body.logprobs is not None and max_tokens == 1:
+        # Evaluation harnesses drop the last entry to score the prompt, so there must be one even
+        # when the model would end here.
+        keywords.setdefault("end_id", -1)
+    if answer := guides.answer_format(body.response_format):
+        keywords.set_from("response_format", **guides.guide_fields(answer))
+    job = _job(body, model, keywords, prompts, body.logprobs, echo=body.echo)
+    if job.echoes:
+        texts = [p if isinstance(p, str) else e for p, e in zip(given, job.echoes, strict=True)]
+        job = replace(job, echoes=texts)
+    return replace(job, scores_only=scores_only)
+
+
+def chat_job(body: ChatBody, model: ServedModel) -> Job:
+    keywords = _shared_keywords(body, model)
+    template = model.template
+    if template is None:
+        raise InvalidRequestError(f"{model.name} has no chat template. Use /v1/completions.")
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true.")
+    keywords.set_from("max_completion_tokens", max_tokens=body.max_completion_tokens)
+    keywords.setdefault("max_tokens", INT32_MAX)  # The context limit ends it.
+
+    use = guides.tool_use_of(body, template.knows_call_tags)
+    may_call = use is not None and use.mode != "none"
+    answer = guides.answer_format(body.response_format)
+    if use and may_call:
+        calls = guides.format_with_calls(answer, use)
+        keywords.set_from("tool_choice", **guides.guide_fields(calls))
+    elif answer:
+        keywords.set_from("response_format", **guides.guide_fields(answer))
+    elif use and template.knows_call_tags and not keywords.get("guided_decoding_guide_type"):
+        keywords.set_from("tool_choice", **guides.guide_fields(tool_calls.no_calls()))
+
+    # A model that cannot be kept from writing calls in its own way is not shown the tools.
+    shows_tools = may_call or (use is not None and template.knows_call_tags)
+    conversation = _conversation(body, template, shows_tools)
+    prompt = template.encode(conversation)
+    if model.reasoning_end:
+        closed = template.closes_reasoning(conversation, model.reasoning_end)
+        _set_trigger(keywords, None if closed else model.reasoning_end)
+    job = _job(body, model, keywords, [prompt], (body.top_logprobs or 0) if body.logprobs else None)
+    return replace(job, may_call_tools=may_call, calls_come_first=answer is not None)
+
+
+def _shared_keywords(body: Body, model: ServedModel) -> Keywords:
+    adapter = model.adapter_for(body.model)
+    keywords = keywords_of(body)
+    keywords.set_from("model", lora_name=adapter)
+    return keywords
+
+
+def _prompts_of(prompt: Any) -> list[str | list[int]]:
+    is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_several else [prompt]
+    if len(prompts) > limits.MAX_CHOICES:
+        raise InvalidRequestError(
+            f"prompt has {len(prompts)} entries, but the limit is {limits.MAX_CHOICES}."
+        )
+    for entry in prompts:
+        if not isinstance(entry, str) and not _is_token_ids(entry):
+            raise InvalidRequestError.for_field(
+                "prompt", entry, "a text or a list of token ids, or a list of either"
+            )
+    return prompts
+
+
+def _is_token_ids(entry: Any) -> bool:
+    return (
+        isinstance(entry, list)
+        and 0 < len(entry) <= MAX_PROMPT_BYTES
+        and all(type(token) is int and 0 <= token <= INT32_MAX for token in entry)
+    )
+
+
+def _conversation(body: ChatBody, template: ChatTemplate, shows_tools: bool) -> Conversation:
+    words = template.words(shows_tools)
+    messages = template_messages(body.messages, words)
+    tools = template_tools(body.tools) if shows_tools else None
+    if tools and "tools" not in words:
+        messages, tools = with_tools_as_text(messages, tools), None
+    variables = Keywords(body.chat_template_kwargs)
+    variables.set_from("reasoning_effort", reasoning_effort=body.reasoning_effort)
+    return Conversation(messages=messages, tools=tools, variables=variables)
+
+
+def _set_trigger(keywords: Keywords, trigger: str | None) -> None:
+    if "guidance_start_token_id" in keywords or keywords.get("guidance_start_text"):
+        return
+    keywords["guidance_start_text"] = trigger
+    if trigger is None:
+        keywords.pop("max_reasoning_tokens", None)  # No reasoning is within any budget.
+
+
+def _job(
+    body: Body,
+    model: ServedModel,
+    keywords: Keywords,
+    prompts: list[list[int]],
+    top_log_probs: int | None,
+    echo: bool = False,
+) -> Job:
+    wants_outputs = bool(keywords.get("num_top_log_probs")) or any(
+        flag(name, value) for name, value in keywords.items() if name.startswith("return_")
+    )
+    if top_log_probs is not None:
+        keywords.set_from(
+            "logprobs", return_log_probs=True, num_top_log_probs=top_log_probs or None
+        )
+    given = with_openai_defaults(body, keywords)
+    sampling = SamplingConfig(**given)
+    drawn = sequences_to_draw(body, sampling)
+    _check_size(sampling, prompts, drawn, len(model.tokenizer))
+    echo = echo or (sampling.exclude_input_in_output is False and not sampling.stream)
+
+    fields = {name: getattr(sampling, name) for name in given if name != "stream"}
+    fields |= {"num_return_sequences": drawn, "exclude_input_in_output": True}
+    if drawn > sampling.num_sequences and not sampling.is_beam_search:
+        fields["return_log_probs"] = True
+    if echo and top_log_probs is not None:
+        fields["return_prompt_log_probs"] = True
+    return Job(
+        model_name=body.model or model.name,
+        prompts=prompts,
+        fields=fields,
+        stream=sampling.stream,
+        is_beam_search=sampling.is_beam_search,
+        choices_per_prompt=sampling.num_sequences,
+        include_usage=body.stream_options.include_usage,
+        wants_log_probs=top_log_probs is not None,
+        wants_outputs=wants_outputs,
+        echoes=[model.tokenizer.decode(ids, False) for ids in prompts] if echo else None,
+    )
+
+
+def _check_size(
+    sampling: SamplingConfig, prompts: list[list[int]], drawn: int, vocab_size: int
+) -> None:
+    num_sequences = len(prompts) * drawn
+    if num_sequences > limits.MAX_CHOICES:
+        raise InvalidRequestError(
+            f"{len(prompts)} prompts with {drawn} sequences each (n or best_of) make "
+            f"{num_sequences}, but the limit is {limits.MAX_CHOICES}."
+        )
+    rows = {
+        "return_context_logits": sum(map(len, prompts)) * drawn,
+        "return_generation_logits": sampling.max_tokens * num_sequences,
+    }
+    asked = {name: count for name, count in rows.items() if getattr(sampling, name)}
+    if (num_logits := sum(asked.values()) * vocab_size) > limits.MAX_LOGITS:
+        raise InvalidRequestError(
+            f"{' with '.join(asked)} could give {num_logits} numbers, but a JSON reply holds at "
+            f"most {limits.MAX_LOGITS}. Triton's own ports return more."
+        )

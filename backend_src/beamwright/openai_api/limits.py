@@ -1,0 +1,14 @@
+"""Bounds on one HTTP request, each well above real use. docs/openai.md lists them."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_CHOICES = 2048
+"""Prompts times the sequences drawn for each."""
+MAX_MESSAGES = 8192
+"""Also the most content parts, or tool calls, in one message."""
+MAX_TOOLS = 256
+MAX_ESCAPED_TOKENS = 4096
+"""Control tokens spelt out in a chat's own text. Each is tokenized apart."""
+MAX_LOGITS = 2**21
+"""Numbers that `return_context_logits` and `return_generation_logits` may put in one reply."""
+PROMPTS_AT_ONCE = 64
+"""Of one request. The rest wait here, so that a long list cannot fill the queue."""

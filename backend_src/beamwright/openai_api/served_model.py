@@ -1,0 +1,55 @@
+"""What this server must know of the model behind Triton."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from beamwright.errors import ConfigError
+from beamwright.openai_api.chat_template import ChatTemplate
+from beamwright.openai_api.errors import ApiError
+from beamwright.openai_api.settings import OpenAISettings
+from beamwright.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str
+    adapters: tuple[str, ...]
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    reasoning_end: str | None
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def load(cls, settings: OpenAISettings, core_parameters: Mapping[str, str]) -> "ServedModel":
+        source = settings.tokenizer or core_parameters.get("tokenizer_dir")
+        if not source:
+            raise ConfigError("Triton's core model names no tokenizer_dir. Give --tokenizer.")
+        # Whether to run a model's code on this machine is not for the remote server to say.
+        tokenizer = Tokenizer.load(source, settings.trust_remote_code)
+        tokenizer.token_bytes(0)  # Builds the table of tokens now, not during a request.
+        return cls(
+            name=settings.served_model_name or core_parameters.get("tokenizer_dir") or source,
+            adapters=tuple(json.loads(core_parameters.get("loras") or "{}")),
+            tokenizer=tokenizer,
+            template=ChatTemplate(tokenizer) if tokenizer.pretrained.chat_template else None,
+            reasoning_end=settings.reasoning_end or None,
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.adapters)
+
+    def adapter_for(self, name: str | None) -> str | None:
+        """The LoRA adapter that a request's `model` chooses, if any."""
+        if name in self.adapters:
+            return name
+        if name and name != self.name:
+            raise ApiError(
+                404,
+                f"There is no model {name[:256]!r}. This server has {', '.join(self.names)}.",
+                param="model",
+                code="model_not_found",
+            )
+        return None

@@ -1,0 +1,29 @@
+"""Settings fixed when the OpenAI server starts."""
+
+from dataclasses import dataclass, field
+
+from beamwright import field_checks
+from beamwright.errors import ConfigError, InvalidRequestError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenAISettings:
+    triton_url: str = "127.0.0.1:8001"
+    """Triton's gRPC address."""
+    host: str = "127.0.0.1"
+    port: int = 9000
+    api_key: str | None = field(default=None, repr=False)
+    reasoning_end: str | None = None
+    """The text that closes the model's reasoning: every chat request's trigger."""
+    served_model_name: str | None = None
+    tokenizer: str | None = None
+    """A hub name or a folder. By default, the one that Triton's core model names."""
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):
+            raise ConfigError("The API key must not be empty, nor start or end with white space.")
+        try:
+            field_checks.word("reasoning_end", self.reasoning_end or "")
+        except InvalidRequestError as error:
+            raise ConfigError(str(error)) from None
