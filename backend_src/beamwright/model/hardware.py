@@ -1,5 +1,6 @@
 """The device to run on, the number format that suits it, and the memory it has left."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ def _cpu_has_bfloat16() -> bool:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return free_host_bytes(Path("/proc/meminfo"), Path("/sys/fs/cgroup"))

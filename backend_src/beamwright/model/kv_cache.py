@@ -1,4 +1,4 @@
-"""The paged keys and values of every layer, and how many blocks of them to hold."""
+"""The paged keys and values of every layer."""
 
 import math
 import mmap
@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE, EngineConfig
-from beamwright.errors import ConfigError
+from beamwright.engine_config import BLOCK_SIZE
 from beamwright.model.survey import AttentionLayer
 
 
@@ -37,22 +36,3 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     # Fresh pages read as zeros, and take no memory until they are written.
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
-
-
-def count_blocks(
-    config: EngineConfig, *, block_bytes: int, free_bytes: int, share: float, longest: int | None
-) -> int:
-    """What was asked for, or else `share` of the free memory, as far as a batch can use it."""
-    room = f"the free memory holds {free_bytes // block_bytes * BLOCK_SIZE} tokens of KV cache"
-    if config.kv_cache_tokens is not None:
-        blocks = config.kv_cache_tokens // BLOCK_SIZE
-        if blocks * block_bytes > free_bytes:
-            raise ConfigError(f"kv_cache_tokens is {config.kv_cache_tokens}, but {room}.")
-        return blocks
-    blocks = int(free_bytes * share) // block_bytes
-    if blocks == 0:
-        raise ConfigError(f"After loading {config.model}, {room}.")
-    if longest is None:
-        return blocks
-    # One more a sequence, for the partial block that a beam copies.
-    return min(blocks, config.max_batch_size * (math.ceil(longest / BLOCK_SIZE) + 1))

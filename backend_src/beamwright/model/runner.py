@@ -1,90 +1,129 @@
 """The engine's one door to the model: load it, size its cache, and run steps."""
 
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE, EngineConfig
-from beamwright.errors import ConfigError
+from beamwright.engine_config import EngineConfig
 from beamwright.kernels import load_kernels
+from beamwright.model import fused
+from beamwright.model.capacity import check_length, plan_capacity
 from beamwright.model.hardware import choose_device, choose_dtype, free_bytes
-from beamwright.model.kv_cache import KVCache, count_blocks, shape_of_block
-from beamwright.model.loading import load_model
-from beamwright.model.step_inputs import upload, upload_step
+from beamwright.model.kv_cache import KVCache, shape_of_block
+from beamwright.model.loading import LoadedModel, load_model
+from beamwright.model.lora.adapter import applied
+from beamwright.model.lora.store import AdapterStore
+from beamwright.model.step_inputs import StepInputs, upload, upload_step
 from beamwright.model.stock import StockNetwork
 from beamwright.model.support import failures_as, longest_sequence, read_supported_config
 from beamwright.model.survey import survey_attention
+from beamwright.model.trial_steps import PROBE_BLOCKS, Probe, needs_probe, warm_up_plans
+from beamwright.model.variants import Variant, make_variant, upload_varied_step
+from beamwright.model.weights import Weights
 from beamwright.sampling_config import SamplingConfig
 from beamwright.scheduling.step_plan import StepPlan
 
-_DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
-_CACHE_SHARE = {"cpu": 0.25, "cuda": 0.75}
-"""Of the memory left by the weights. The rest is for activations, logits and other programs."""
+Network = Callable[[StepInputs, KVCache], Tensor]
+"""Device tensors in, float32 logits out."""
 
 
 class ModelRunner:
+    """Only `variant_for` may be called while another thread runs a step."""
+
     def __init__(self, config: EngineConfig) -> None:
+        self._config = config
         model_config = read_supported_config(config.model, config.trust_remote_code)
-        longest = _check_length(config, longest_sequence(model_config.get_text_config()))
+        longest = check_length(config, longest_sequence(model_config.get_text_config()))
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device, model_config)
         self.kernels = load_kernels(self.device, config.kernels)
-        self.max_num_tokens = config.max_num_tokens or max(
-            _DEFAULT_STEP_TOKENS[self.device.type], config.max_batch_size
-        )
         loaded = load_model(config, model_config, self.device, self.dtype)
-        model = loaded.module
         self.eos_token_ids = loaded.eos_token_ids
-        self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
+        self.vocab_size, self.hidden_size = loaded.module.get_input_embeddings().weight.shape
         with failures_as(f"Cannot serve {config.model} ({model_config.model_type})"):
-            layers = survey_attention(model)
-        self.block_shape = shape_of_block(layers)
-        self._size_cache(config, longest)
-        self.network = StockNetwork(model, layers, self.kernels)
-        self.cache = KVCache(self.block_shape, self.num_blocks, self.dtype, self.device)
+            is_fused = self._prepare(loaded)
+        self._adapters = AdapterStore(config, loaded, self._weights.parts)
+        self._allocate_cache(longest)
+        self.network = self._build_network(loaded.module, is_fused)
 
-    def _size_cache(self, config: EngineConfig, longest: int | None) -> None:
-        self.num_blocks = count_blocks(
-            config,
-            block_bytes=math.prod(self.block_shape) * self.dtype.itemsize,
+    def _prepare(self, loaded: LoadedModel) -> bool:
+        """Makes the model's weights ready for the kernels, and tells if it can be fused."""
+        model = loaded.module
+        self.layers = survey_attention(model)
+        self.block_shape = shape_of_block(self.layers)
+        rope = getattr(model.config, "rope_parameters", None)
+        self._architecture = repr((model.config.model_type, self.layers, rope, self.dtype))
+        probe = Probe(model, self.vocab_size) if needs_probe(model) else None
+        is_fused = fused.can_fuse(model, self.layers)
+        self._weights = Weights(loaded, self.kernels, fused.MERGES if is_fused else {})
+        if probe:
+            network, cache = self._build_network(model, False), self._new_cache(PROBE_BLOCKS)
+            probe.check(lambda plan: network(upload_step(plan, self.device), cache))
+        return is_fused
+
+    def _allocate_cache(self, longest: int | None) -> None:
+        capacity = plan_capacity(
+            self._config,
+            device_type=self.device.type,
             free_bytes=free_bytes(self.device),
-            share=_CACHE_SHARE[self.device.type],
+            block_bytes=math.prod(self.block_shape) * self.dtype.itemsize,
+            vocab_size=self.vocab_size,
             longest=longest,
         )
-        capacity = self.num_blocks * BLOCK_SIZE
-        if (config.max_seq_len or 0) > capacity:
-            raise ConfigError(
-                f"max_seq_len is {config.max_seq_len}, but the KV cache holds {capacity} tokens."
-            )
-        self.max_seq_len = min(longest or capacity, capacity)
+        self.num_blocks = capacity.num_blocks
+        self.max_seq_len = capacity.max_seq_len
+        self.max_num_tokens = capacity.max_num_tokens
+        with failures_as("Cannot allocate the KV cache"):
+            self.cache = self._new_cache(self.num_blocks)
 
+    def _new_cache(self, num_blocks: int) -> KVCache:
+        return KVCache(self.block_shape, num_blocks, self.dtype, self.device)
+
+    def _build_network(self, model: Any, is_fused: bool) -> Network:
+        if is_fused:
+            return fused.FusedNetwork(model, self.layers, self.kernels, self.max_seq_len)
+        return StockNetwork(model, self.layers, self.kernels)
+
+    @torch.inference_mode()
     def warm_up(self) -> None:
-        pass
-
-    def variant_for(self, sampling: SamplingConfig) -> None:
-        return None
+        """Compiles the model's kernels, so that no request waits for that."""
+        copies = torch.tensor([[0, 1]], device=self.device)
+        self.kernels.copy_blocks(self._new_cache(2).tensor, copies)
+        for plan in warm_up_plans(self.max_seq_len):
+            self._run_eagerly(plan)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> Tensor:
         """Float32 logits `[len(plan.logit_rows), vocab]`, the caller's until the next call."""
         if len(plan.block_copies):
             self.kernels.copy_blocks(self.cache.tensor, upload(plan.block_copies, self.device))
-        return self.network(upload_step(plan, self.device), self.cache)
+        return self._run_eagerly(plan)
+
+    def _run_eagerly(self, plan: StepPlan) -> Tensor:
+        if not any(plan.variants):
+            return self.network(upload_step(plan, self.device), self.cache)
+        step, adapters = upload_varied_step(plan, self.vocab_size, self.device)
+        with applied(adapters):
+            return self.network(step, self.cache)
+
+    def variant_for(self, sampling: SamplingConfig) -> Variant | None:
+        """Checks a request's LoRA and prompt table fields. None stands for the base model."""
+        return make_variant(sampling, self._adapters.adapter_for(sampling), self.hidden_size)
+
+    def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Takes any of transformers' names. A ValueError leaves every weight as it was."""
+        self._weights.update(state_dict)
+
+    def fingerprint(self) -> str:
+        """Tells models apart by architecture, dtype and a sample of every weight."""
+        return hashlib.sha256(f"{self._architecture} {self._weights.digest()}".encode()).hexdigest()
 
     def read_blocks(self, blocks: Sequence[int]) -> Tensor:
         return self.cache.read_blocks(blocks)
 
     def write_blocks(self, blocks: Sequence[int], contents: Tensor) -> None:
         self.cache.write_blocks(blocks, contents)
-
-
-def _check_length(config: EngineConfig, model_limit: int | None) -> int | None:
-    """The longest sequence that the settings and the model allow, if either sets a limit."""
-    if config.max_seq_len and model_limit and config.max_seq_len > model_limit:
-        raise ConfigError(
-            f"max_seq_len is {config.max_seq_len}, "
-            f"but {config.model} can be served up to {model_limit} tokens."
-        )
-    return config.max_seq_len or model_limit

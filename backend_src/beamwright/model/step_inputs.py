@@ -23,12 +23,14 @@ class StepInputs:
     def embed(self, embedding: nn.Module) -> Tensor:
         hidden = embedding(self.token_ids)
         for tokens, embeddings in self.given_embeddings:
-            hidden[tokens] = embeddings
+            hidden[tokens] = embeddings.to(hidden.dtype)
         return hidden
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    tensor = torch.from_numpy(array)
+    # A copy from memory that is not pinned would wait for the device.
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def upload_step(plan: StepPlan, device: torch.device) -> StepInputs:

@@ -37,9 +37,9 @@ def check_supported(model: str, trust_remote_code: bool) -> None:
 def read_supported_config(model: str, trust_remote_code: bool) -> Any:
     with failures_as(f"Cannot read the config of model {model}"):
         config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
-    obstacle = _find_obstacle(config)
-    if obstacle:
-        raise ConfigError(f"Cannot serve {model} ({config.model_type}): {obstacle}.")
+    with failures_as(f"Cannot serve {model} ({config.model_type})"):
+        if obstacle := _find_obstacle(config):
+            raise ValueError(f"{obstacle}.")
     return config
 
 
@@ -68,8 +68,8 @@ def longest_sequence(config: Any) -> int | None:
 def _find_obstacle(config: Any) -> str | None:
     if config.model_type in LANGUAGE_MODEL_PATHS:
         return _find_setting(config) or _find_obstacle(config.text_config)
-    if getattr(config, "vision_config", None):
-        return f"the vision-language architectures served are {', '.join(LANGUAGE_MODEL_PATHS)}"
+    if any(getattr(config, part, None) for part in ("vision_config", "text_config")):
+        return f"the multimodal architectures served are {', '.join(LANGUAGE_MODEL_PATHS)}"
     return _find_setting(config) or _find_in_class(config)
 
 

@@ -1,7 +1,7 @@
 """Finds out what each layer asks of attention, by running the stock model on a few tokens."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ _UNSERVED_ARGUMENTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionLayer:
+    heads: int
     kv_heads: int
     head_dim: int
     scale: float
@@ -31,6 +32,9 @@ class _CausalMask:
     """Stands in for a mask, since some models state their window nowhere else."""
 
     window: int
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError("it has attention rules of its own that live in a mask.")
 
 
 def survey_attention(model: Any) -> tuple[AttentionLayer, ...]:
@@ -69,6 +73,7 @@ def _record_layer(
     _, kv_heads, _, head_dim = key.shape
     options["layers"].append(
         AttentionLayer(
+            heads=query.shape[1],
             kv_heads=kv_heads,
             head_dim=head_dim,
             scale=float(options.get("scaling") or head_dim**-0.5),

@@ -1,0 +1,148 @@
+"""Replaces a model's linear layers with ones whose weights the kernel set holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from beamwright.kernels.interface import ModelKernels
+from beamwright.model.plain_linear import PlainLinear
+
+
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """Adds `inputs @ down.T @ up.T` to the outputs of one of the checkpoint's layers."""
+
+    part: "Part"
+    down: Tensor
+    up: Tensor
+
+
+class Projection(nn.Module):
+    """One or several of the checkpoint's linear layers, with their outputs side by side."""
+
+    def __init__(self, layers: Sequence[nn.Linear | Conv1D], kernels: ModelKernels) -> None:
+        super().__init__()
+        self._is_transposed = isinstance(layers[0], Conv1D)
+        weights = [self._oriented(layer.weight.data) for layer in layers]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
+        biases = [layer.bias.data for layer in layers if layer.bias is not None]
+        self.bias = torch.cat(biases) if biases else None
+        self.linear: Any = kernels.prepare_linear(weight, self.bias)
+        if not hasattr(self.linear, "assign"):
+            self.linear = PlainLinear(weight, self.bias)
+        self.out_features, self.in_features = weight.shape
+        self.device, self.dtype = weight.device, weight.dtype
+        edges = accumulate(map(len, weights), initial=0)
+        self.parts = [Part(self, start, stop) for start, stop in pairwise(edges)]
+        self.updates: list[tuple[LowRankUpdate, Tensor]] = []
+        """The running step's LoRA updates, each with the indices of the tokens it is for."""
+
+    def project(self, inputs: Tensor) -> Tensor:
+        """Takes contiguous `[tokens, in_features]`."""
+        outputs = self.linear(inputs)
+        for update, tokens in self.updates:
+            change = functional.linear(functional.linear(inputs[tokens], update.down), update.up)
+            outputs[:, update.part.start : update.part.stop].index_add_(0, tokens, change)
+        return outputs
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.project(inputs.reshape(-1, self.in_features).contiguous())
+        return outputs.view(*inputs.shape[:-1], self.out_features)
+
+    @property
+    def weight(self) -> Tensor:
+        """A copy, for the few stock modules that look inside their layers."""
+        return self._oriented(self._read())
+
+    def assign(self, changes: Sequence[tuple["Part", str, Tensor]]) -> None:
+        """Each change names a part's "weight" or "bias", laid out as in the checkpoint."""
+        weight = self._read()
+        for part, kind, tensor in changes:
+            if kind == "weight":
+                weight[part.start : part.stop] = self._oriented(tensor)
+            elif self.bias is not None:
+                self.bias[part.start : part.stop] = tensor
+        self.linear.assign(weight, self.bias)
+
+    def _read(self) -> Tensor:
+        return self.linear.read_rows(torch.arange(self.out_features, device=self.device))
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        return weight.T if self._is_transposed else weight
+
+
+@dataclass(frozen=True)
+class Part:
+    """The outputs of a projection that one of the checkpoint's layers became."""
+
+    projection: Projection
+    start: int
+    stop: int
+
+    @property
+    def width(self) -> int:
+        return self.stop - self.start
+
+
+class _Head(Projection):
+    def project(self, inputs: Tensor) -> Tensor:
+        return self.linear.float32(inputs)
+
+
+class _TiedEmbedding(nn.Module):
+    """Looks tokens up in the head, so that the matrix they share is held once."""
+
+    def __init__(self, head: Projection, scale: Tensor | float | None) -> None:
+        super().__init__()
+        self._read_rows = head.linear.read_rows
+        self._scale = None if scale is None else torch.as_tensor(scale).to(head.device, head.dtype)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        rows = self._read_rows(token_ids.flatten()).unflatten(0, token_ids.shape)
+        return rows if self._scale is None else rows * self._scale
+
+
+def prepare_projections(
+    model: Any, kernels: ModelKernels, merges: Mapping[str, Sequence[str]]
+) -> dict[str, Part]:
+    """Changes `model` in place, a layer at a time, and tells where each layer's outputs went.
+
+    `merges` maps a new layer's name to the sibling layers that it takes the place of.
+    """
+    parts = _prepare_head(model, kernels)
+    for path in [path for path, module in model.named_modules() if any(module.children())]:
+        parent = model.get_submodule(path)
+        names = {name for name, child in parent.named_children() if _is_plain(child, model.dtype)}
+        groups = {new: old for new, old in merges.items() if names.issuperset(old)}
+        groups |= {name: [name] for name in sorted(names.difference(*groups.values()))}
+        for new, old in groups.items():
+            projection = Projection([getattr(parent, name) for name in old], kernels)
+            for name, part in zip(old, projection.parts, strict=True):
+                setattr(parent, name, None)
+                parts[f"{path}.{name}".lstrip(".")] = part
+            setattr(parent, new, projection)
+    return parts
+
+
+def _is_plain(module: Any, dtype: torch.dtype) -> bool:
+    """Subclasses, such as routers, compute something else."""
+    return type(module) in (nn.Linear, Conv1D) and module.weight.dtype == dtype
+
+
+def _prepare_head(model: Any, kernels: ModelKernels) -> dict[str, Part]:
+    stock, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if not _is_plain(stock, model.dtype):
+        return {}
+    name = next(name for name, module in model.named_modules() if module is stock)
+    head = _Head([stock], kernels)
+    model.set_submodule(name, head)
+    scale = getattr(embedding, "embed_scale", None)
+    if embedding.weight is stock.weight and (type(embedding) is nn.Embedding or scale is not None):
+        model.set_input_embeddings(_TiedEmbedding(head, scale))
+    return {name: head.parts[0]}
