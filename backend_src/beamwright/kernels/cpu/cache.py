@@ -1,0 +1,104 @@
+"""Kernels that write the KV cache."""
+
+import torch
+from torch import Tensor
+
+from beamwright.engine_config import BLOCK_SIZE
+from beamwright.kernels.cpu.native.compiler import helper
+from beamwright.kernels.cpu.native.launch import Kernel
+from beamwright.kernels.cpu.native.memory import load, store
+from beamwright.kernels.cpu.native.pointers import Floats, Longs, Values, copy
+from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.vectors import LANES
+
+
+def write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    _write_cache.run(key.numel(), key, value, *key.shape, slots, key_cache, value_cache)
+
+
+def copy_blocks(caches: Tensor, copies: Tensor) -> None:
+    count, blocks, size = *caches.shape[:2], caches.stride(1)
+    work = count * len(copies) * size
+    _copy_blocks.run(work, caches, count, blocks, size, copies.to(torch.int64), len(copies))
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    _, kv_heads, _, head_dim = key_cache.shape
+    tokens, heads = qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads
+    sizes = tokens, heads, kv_heads, head_dim
+    rotate_kernel.run(qkv.numel(), qkv, *sizes, positions, cos_sin, slots, key_cache, value_cache)
+    return qkv[:, : heads * head_dim].view(tokens, heads, head_dim)
+
+
+@helper
+def _put(heads: Values, kv_heads: int, head_dim: int, slot: int, cache: Values) -> None:
+    if slot >= 0:
+        for head in range(kv_heads):
+            row = (slot // BLOCK_SIZE * kv_heads + head) * BLOCK_SIZE + slot % BLOCK_SIZE
+            copy(cache + row * head_dim, heads + head * head_dim, head_dim)
+
+
+@Kernel
+def _write_cache(
+    key: Values,
+    value: Values,
+    tokens: int,
+    kv_heads: int,
+    head_dim: int,
+    slots: Longs,
+    key_cache: Values,
+    value_cache: Values,
+) -> None:
+    for token in my_share(tokens):
+        _put(key + token * kv_heads * head_dim, kv_heads, head_dim, slots[token], key_cache)
+        _put(value + token * kv_heads * head_dim, kv_heads, head_dim, slots[token], value_cache)
+
+
+@Kernel
+def _copy_blocks(
+    caches: Values, count: int, blocks: int, size: int, copies: Longs, pairs: int
+) -> None:
+    for index in my_share(count):
+        cache = caches + index * blocks * size
+        for pair in range(pairs):
+            copy(cache + copies[2 * pair + 1] * size, cache + copies[2 * pair] * size, size)
+
+
+@Kernel
+def rotate_kernel(
+    qkv: Values,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    positions: Longs,
+    cos_sin: Floats,
+    slots: Longs,
+    key_cache: Values,
+    value_cache: Values,
+) -> None:
+    for token in my_share(tokens):
+        row = qkv + token * (heads + 2 * kv_heads) * head_dim
+        for head in range(heads + kv_heads):
+            _rotate(row + head * head_dim, head_dim // 2, cos_sin + positions[token] * head_dim)
+        _put(row + heads * head_dim, kv_heads, head_dim, slots[token], key_cache)
+        _put(row + (heads + kv_heads) * head_dim, kv_heads, head_dim, slots[token], value_cache)
+
+
+@helper
+def _rotate(head: Values, half: int, cos_sin: Floats) -> None:
+    for at in range(0, half, LANES):
+        left = half - at
+        first, second = load(head + at, left), load(head + half + at, left)
+        cos, sin = load(cos_sin + at, left), load(cos_sin + half + at, left)
+        store(head + at, left, first * cos - second * sin)
+        store(head + half + at, left, second * cos + first * sin)

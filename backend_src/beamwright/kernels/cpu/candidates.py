@@ -1,0 +1,102 @@
+"""Beam candidates: one pass over the scores, into a heap of the best so far.
+
+A candidate is one int64 that sorts as it ranks: its score's bits, then its index inverted.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
+from beamwright.kernels.cpu.native.launch import Kernel
+from beamwright.kernels.cpu.native.memory import load_logits
+from beamwright.kernels.cpu.native.pointers import Floats, Ints, Longs
+from beamwright.kernels.cpu.native.threads import barrier, my_share, thread_count, thread_number
+from beamwright.kernels.cpu.native.vectors import LANES, bits_of, first_lane, from_bits, spread
+
+_LOW_32 = 2**32 - 1
+_NOTHING = (-0x7F800001 << 32) | _LOW_32
+"""Minus infinity at index 0: below every candidate."""
+
+
+def top_candidates(
+    scores: Tensor, row_offsets: Tensor, group_starts: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    groups, vocab = group_starts.shape[0] - 1, scores.shape[1]
+    heaps = torch.empty(groups, torch.get_num_threads(), count, dtype=torch.int64)
+    sums = torch.empty(groups, count, dtype=torch.float32)
+    indices = torch.empty(groups, count, dtype=torch.int64)
+    inputs = scores, vocab, row_offsets, group_starts, groups, count
+    _top_candidates.run(scores.numel(), *inputs, heaps, sums, indices)
+    return sums, indices
+
+
+@Kernel
+def _top_candidates(
+    scores: Floats,
+    vocab: int,
+    row_offsets: Floats,
+    group_starts: Ints,
+    groups: int,
+    count: int,
+    heaps: Longs,
+    sums: Floats,
+    indices: Longs,
+) -> None:
+    # Each thread takes a part of every row, so that a single wide group keeps all of them busy.
+    tokens, threads = my_share(vocab), thread_count()
+    for group in range(groups):
+        heap, first_row = heaps + (group * threads + thread_number()) * count, group_starts[group]
+        for place in range(count):
+            heap[place] = _NOTHING
+        for row in range(first_row, group_starts[group + 1]):
+            part, index = scores + row * vocab + tokens.start, (row - first_row) * vocab
+            _scan(part, len(tokens), row_offsets[row], index + tokens.start, heap, count)
+    barrier()
+    for group in my_share(groups):
+        heap = heaps + group * threads * count
+        for place in range(count, threads * count):
+            if heap[place] > heap[0]:
+                _replace_worst(heap, count, heap[place])
+        for rank in range(count - 1, -1, -1):
+            sums[group * count + rank] = _score_of(heap[0])
+            indices[group * count + rank] = -1 if heap[0] == _NOTHING else ~heap[0] & _LOW_32
+            _replace_worst(heap, rank, heap[rank])
+
+
+@helper
+def _scan(part: Floats, length: int, offset: float, index: int, heap: Longs, count: int) -> None:
+    worst = _score_of(heap[0])
+    for start in range(0, length, LANES):
+        sums = load_logits(part + start, length - start) + offset
+        hopeful = sums > worst
+        while hopeful:
+            lane = first_lane(hopeful)
+            # Adding zero turns -0.0 into 0.0, with which it ties.
+            bits = np.int64(np.int32(bits_of(sums + 0.0)[lane]))
+            _replace_worst(heap, count, _flip(bits) << 32 | _LOW_32 - (index + start + lane))
+            worst = _score_of(heap[0])
+            hopeful &= hopeful - 1 & (sums > worst)
+
+
+@helper
+def _flip(bits: int) -> int:
+    """Turns a float's bits into an integer of the same order, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@helper
+def _score_of(candidate: int) -> float:
+    return from_bits(bits_of(spread(0)) + _flip(candidate >> 32))[0]
+
+
+@outlined_helper
+def _replace_worst(heap: Longs, size: int, candidate: int) -> None:
+    place = 0
+    while 2 * place + 1 < size:
+        child = 2 * place + 1
+        child += child + 1 < size and heap[child + 1] < heap[child]
+        if heap[child] >= candidate:
+            break
+        heap[place], place = heap[child], child
+    heap[place] = candidate

@@ -1,0 +1,122 @@
+"""Top-k, top-p and min-p as one cut-off a row, found by halving the range of the logits."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamwright.kernels.cpu.logits import largest_logit
+from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
+from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp
+from beamwright.kernels.cpu.native.launch import Kernel
+from beamwright.kernels.cpu.native.memory import load_logits, store
+from beamwright.kernels.cpu.native.pointers import Floats, Ints
+from beamwright.kernels.cpu.native.threads import my_share, thread_number
+from beamwright.kernels.cpu.native.vectors import (
+    LANES,
+    compress,
+    count_lanes,
+    lane_max,
+    lane_sum,
+    larger,
+    select,
+    spread,
+    to_doubles,
+)
+
+
+def find_cutoffs(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> Tensor:
+    rows, vocab = logits.shape
+    cutoffs = torch.empty(rows, dtype=torch.float32)
+    scratch = torch.empty(torch.get_num_threads(), vocab + LANES, dtype=torch.float32)
+    settings = temperature, top_k, top_p, min_p
+    _find_cutoffs.run((rows - 1) * vocab, logits, rows, vocab, *settings, scratch, cutoffs)
+    return cutoffs
+
+
+@Kernel
+def _find_cutoffs(
+    logits: Floats,
+    rows: int,
+    vocab: int,
+    temperatures: Floats,
+    top_k: Ints,
+    top_p: Floats,
+    min_p: Floats,
+    scratch: Floats,
+    cutoffs: Floats,
+) -> None:
+    scratch += thread_number() * (vocab + LANES)
+    for index in my_share(rows):
+        row, temperature = logits + index * vocab, np.float64(temperatures[index])
+        is_cut = top_k[index] > 0 or top_p[index] < 1 or min_p[index] > 0
+        peak = largest_logit(row, vocab) if is_cut and temperature > 0 else math.nan
+        cutoff = -FLOAT_MAX
+        if peak > -math.inf:
+            if 0 < top_k[index] < vocab:
+                cutoff = _search(row, vocab, scratch, cutoff, peak, 0.0, np.float64(top_k[index]))
+            if top_p[index] < 1:
+                sharpness = min(1 / temperature, FLOAT_MAX)
+                needed = top_p[index] * _weigh(row, vocab, cutoff, peak, sharpness)
+                cutoff = _search(row, vocab, scratch, cutoff, peak, sharpness, needed)
+            if min_p[index] > 0:
+                least = peak + temperature * math.log(np.float64(min_p[index]))
+                cutoff = max(cutoff, _round_up(least))
+        cutoffs[index] = cutoff
+
+
+@helper
+def _round_up(value: float) -> float:
+    """The least float32 that is not below `value`."""
+    nearest = np.float32(value)
+    return nearest if nearest >= value else np.nextafter(nearest, np.float32(math.inf))
+
+
+@outlined_helper
+def _search(
+    row: Floats, count: int, scratch: Floats, low: float, peak: float, sharpness: float, need: float
+) -> float:
+    """The largest logit from `low` up such that it and those above it weigh at least `need`."""
+    count, low, high = _keep(row, count, scratch, low, math.inf)
+    while low < high:
+        pivot = np.float64(np.float32((low + high) / 2))
+        pivot = pivot if pivot > low else high
+        above = _weigh(scratch, count, pivot, peak, sharpness)
+        if above >= need:
+            low, high = pivot, math.inf
+        else:
+            need, high = need - above, pivot
+        count, low, high = _keep(scratch, count, scratch, low, high)
+    return low
+
+
+@outlined_helper
+def _weigh(values: Floats, count: int, least: float, peak: float, sharpness: float) -> float:
+    """Sums exp((value - peak) * sharpness) from `least` up, which at sharpness 0 is a count."""
+    total, found = to_doubles(spread(0)), 0
+    for start in range(0, count, LANES):
+        logits = load_logits(values + start, count - start)
+        chosen = logits >= least
+        found += count_lanes(chosen)
+        if sharpness:
+            total += to_doubles(select(chosen, exp((logits - peak) * sharpness), 0))
+    return lane_sum(total) if sharpness else found
+
+
+@outlined_helper
+def _keep(
+    values: Floats, count: int, kept: Floats, least: float, below: float
+) -> tuple[int, float, float]:
+    """Gathers the values in a range, and returns their count, the smallest and the largest."""
+    found, negated_low, high = 0, spread(-math.inf), spread(-math.inf)
+    for start in range(0, count, LANES):
+        logits = load_logits(values + start, count - start)
+        chosen = (logits >= least) & (logits < below)
+        negated_low = larger(select(chosen, 0 - logits, -math.inf), negated_low)
+        high = larger(select(chosen, logits, -math.inf), high)
+        store(kept + found, LANES, compress(chosen, logits))
+        found += count_lanes(chosen)
+    return found, np.float64(-lane_max(negated_low)), np.float64(lane_max(high))

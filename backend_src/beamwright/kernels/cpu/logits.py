@@ -1,0 +1,105 @@
+"""Kernels that edit or normalise rows of logits."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamwright.kernels.cpu.native.compiler import outlined_helper
+from beamwright.kernels.cpu.native.functions import exp
+from beamwright.kernels.cpu.native.launch import Kernel
+from beamwright.kernels.cpu.native.memory import load, load_logits, store
+from beamwright.kernels.cpu.native.pointers import Floats, Ints
+from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.vectors import (
+    LANES,
+    lane_max,
+    lane_sum,
+    larger,
+    select,
+    spread,
+    to_doubles,
+)
+
+_ALL_LANES = 2**LANES - 1
+
+
+def add_bias(logits: Tensor, rows: Tensor, tokens: Tensor, values: Tensor) -> None:
+    # On one thread, since entries may repeat.
+    _add_bias.run(0, logits, logits.shape[1], rows, tokens, values, rows.shape[0])
+
+
+def apply_penalties(
+    logits: Tensor, starts: Tensor, tokens: Tensor, counts: Tensor, penalties: Tensor
+) -> None:
+    work = LANES * tokens.shape[0]
+    _apply_penalties.run(work, logits, *logits.shape, starts, tokens, counts, penalties)
+
+
+def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    count, vocab = rows.shape[0], logits.shape[1]
+    _apply_masks.run(count * vocab, logits, vocab, rows, count, masks, masks.shape[1])
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    output = torch.empty(logits.shape, dtype=torch.float32)
+    _log_softmax.run(logits.numel(), logits, *logits.shape, output)
+    return output
+
+
+@outlined_helper
+def largest_logit(row: Floats, vocab: int) -> float:
+    """NaN if the row holds NaN or plus infinity."""
+    largest, sound = spread(-math.inf), _ALL_LANES
+    for token in range(0, vocab, LANES):
+        logits = load_logits(row + token, vocab - token)
+        largest = larger(logits, largest)
+        sound &= logits < math.inf
+    return lane_max(largest) if sound == _ALL_LANES else math.nan
+
+
+@Kernel
+def _add_bias(
+    logits: Floats, vocab: int, rows: Ints, tokens: Ints, values: Floats, count: int
+) -> None:
+    for entry in range(count):
+        logit, value = logits + rows[entry] * vocab + tokens[entry], values[entry]
+        logit[0] = value if value == -math.inf else logit[0] + value
+
+
+@Kernel
+def _apply_penalties(
+    logits: Floats, rows: int, vocab: int, starts: Ints, tokens: Ints, counts: Ints, table: Floats
+) -> None:
+    for row in my_share(rows):
+        repetition, presence, frequency = table[3 * row], table[3 * row + 1], table[3 * row + 2]
+        for entry in range(starts[row], starts[row + 1]):
+            logit = logits + row * vocab + tokens[entry]
+            logit[0] = logit[0] / repetition if logit[0] > 0 else logit[0] * repetition
+            if counts[entry] > 0:
+                logit[0] -= presence + frequency * np.float32(counts[entry])
+
+
+@Kernel
+def _apply_masks(
+    logits: Floats, vocab: int, rows: Ints, count: int, masks: Ints, words: int
+) -> None:
+    for entry in my_share(count):
+        row, mask = logits + rows[entry] * vocab, masks + entry * words
+        for token in range(0, vocab, LANES):
+            allowed, left = mask[token // 32] >> token % 32, vocab - token
+            store(row + token, left, select(allowed, load(row + token, left), -math.inf))
+
+
+@Kernel
+def _log_softmax(logits: Floats, rows: int, vocab: int, output: Floats) -> None:
+    for index in my_share(rows):
+        row = logits + index * vocab
+        largest, total = largest_logit(row, vocab), to_doubles(spread(0))
+        for token in range(0, vocab, LANES):
+            total += to_doubles(exp(load_logits(row + token, vocab - token) - largest))
+        log_total = math.log(lane_sum(total))
+        for token in range(0, vocab, LANES):
+            shifted = load(row + token, vocab - token) - largest
+            store(output + index * vocab + token, vocab - token, shifted - log_total)

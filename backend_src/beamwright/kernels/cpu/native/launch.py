@@ -1,0 +1,134 @@
+"""Runs kernels on every thread: one at a time, or a whole program in one call.
+
+A kernel call is encoded as a command: the code's address, then its integers and pointers, then
+its floats. C on Linux passes those two classes apart and lets a function ignore extra arguments,
+so one loop can call any kernel.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from beamwright.kernels.cpu.native.compiler import compile_function, parameter_kinds
+from beamwright.kernels.cpu.native.memory import read
+from beamwright.kernels.cpu.native.pointers import Longs, intrinsic
+from beamwright.kernels.cpu.native.threads import barrier, start_team
+
+_INTEGERS, _FLOATS = 16, 2
+_WORDS = 1 + _INTEGERS + _FLOATS
+_COMMAND = struct.Struct(f"{1 + _INTEGERS}q{_FLOATS}d")
+_END = bytes(8)
+_LEAST_SHARED_WORK = 2**16
+"""Elements below which waking other threads costs more than they save."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An integer or a tensor that a program is given each time it runs."""
+
+    name: str
+
+
+class Kernel:
+    """Decorates a function that each thread calls, to do its share of the work."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._kinds = [
+            getattr(torch, kind) if isinstance(kind, str) else kind
+            for kind in parameter_kinds(function)
+        ]
+        self._sets_dtype = self._kinds.index(None) if None in self._kinds else None
+
+    def run(self, work: int, *arguments: Any) -> None:
+        """`work` is about how many elements it handles. A pointer is a tensor, or None."""
+        dtype = None if self._sets_dtype is None else arguments[self._sets_dtype].dtype
+        dense = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
+        _start(self.encode(dtype, dense) + _END, work >= _LEAST_SHARED_WORK)
+
+    def encode(self, dtype: torch.dtype | None, arguments: Sequence[Any]) -> bytes:
+        integers, floats = [], []
+        for kind, value in zip(self._kinds, arguments, strict=True):
+            if kind is float:
+                floats.append(value)
+            elif value is None:
+                integers.append(0)
+            else:
+                integers.append(value if kind is int else _address(value, kind or dtype))
+        integers += [0] * (_INTEGERS - len(integers))
+        floats += [0.0] * (_FLOATS - len(floats))
+        name = None if self._sets_dtype is None else str(dtype).removeprefix("torch.")
+        return _COMMAND.pack(compile_function(self._function, name).address, *integers, *floats)
+
+    def variables_in(self, arguments: Sequence[Any]) -> dict[int, Variable]:
+        """By their word in the command."""
+        pairs = zip(self._kinds, arguments, strict=True)
+        integers = [value for kind, value in pairs if kind is not float]
+        return {at: value for at, value in enumerate(integers, 1) if isinstance(value, Variable)}
+
+
+Call = tuple[Kernel, tuple[Any, ...]]
+
+
+class Program:
+    """Kernel calls that are encoded once, as a CUDA graph is. It keeps their tensors alive."""
+
+    def __init__(self, dtype: torch.dtype, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        commands, names = [], {}
+        for index, (kernel, arguments) in enumerate(calls):
+            fixed = [None if isinstance(value, Variable) else value for value in arguments]
+            commands.append(kernel.encode(dtype, fixed))
+            for word, variable in kernel.variables_in(arguments).items():
+                names[index * _WORDS + word] = variable.name
+        self._words = np.frombuffer(b"".join([*commands, _END]), np.int64)
+        self._places = np.array(list(names))
+        self._names, self._name_at_place = np.unique(list(names.values()), return_inverse=True)
+
+    def run(self, **variables: Tensor | int) -> None:
+        """Tensors must be contiguous, and of the dtypes that the kernels declare."""
+        values = [variables[name] for name in self._names]
+        integers = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
+        words = self._words.copy()
+        words[self._places] = np.array(integers)[self._name_at_place]
+        _start(words.tobytes(), shared=True)
+
+
+def _address(tensor: Tensor, dtype: torch.dtype | None) -> int:
+    if tensor.dtype is not dtype or not tensor.is_cpu:
+        raise TypeError(f"A CPU kernel got {tensor.dtype} on {tensor.device} in place of {dtype}.")
+    return tensor.data_ptr()
+
+
+def _start(commands: bytes, shared: bool) -> None:
+    threads = torch.get_num_threads() if shared else 1
+    start_team(compile_function(_run_commands, None).address, commands, threads, 0)
+
+
+@intrinsic
+def _run_command(_: Any, command: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kinds = [ir.IntType(64)] * _INTEGERS + [ir.DoubleType()] * _FLOATS
+        code, *values = (
+            read(builder, builder.gep(args[0], [ir.IntType(64)(word)]), kind)
+            for word, kind in enumerate([ir.IntType(64), *kinds])
+        )
+        function = ir.FunctionType(ir.VoidType(), kinds).as_pointer()
+        builder.call(builder.inttoptr(code, function), values)
+
+    return types.none(command), emit
+
+
+def _run_commands(commands: Longs) -> None:
+    _run_command(commands)
+    while commands[_WORDS]:
+        barrier()
+        commands += _WORDS
+        _run_command(commands)

@@ -1,0 +1,127 @@
+"""The innermost loop of every matrix product, and the transposition that feeds it.
+
+The right-hand matrix is cut into panels of `PANEL` columns. A panel is stored as lines of `PANEL`
+32-bit words: one float32 of each column, or two 16-bit neighbours along the summed axis.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils, codegen
+
+from beamwright.kernels.cpu.native.memory import emit_widen, read, write
+from beamwright.kernels.cpu.native.pointers import call, emit_prefetch, intrinsic
+from beamwright.kernels.cpu.native.vectors import (
+    FLOATS,
+    INT16,
+    INT32,
+    INT64,
+    LANES,
+    WORDS,
+    emit_multiply_add,
+    emit_spread,
+    shuffle,
+)
+
+_FEATURES = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
+
+PANEL = 2 * LANES
+TILE_ROWS = 8 if "+avx512f" in _FEATURES else 2
+"""As many rows of sums as stay in registers."""
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
+def _split_pairs(builder: Any, words: Any, element: str) -> list[Any]:
+    if element == "float32":
+        return [builder.bitcast(words, FLOATS)]
+    if element == "bfloat16":
+        halves = builder.shl(words, WORDS(16)), builder.and_(words, WORDS(-(2**16)))
+        return [builder.bitcast(half, FLOATS) for half in halves]
+    shorts = ir.VectorType(INT16, LANES)
+    halves = words, builder.lshr(words, WORDS(16))
+    return [emit_widen(builder, builder.trunc(half, shorts), element) for half in halves]
+
+
+def _add_products(builder: Any, sums: Any, left: Any, right: Any, element: str) -> Any:
+    if element == "bfloat16" and "+avx512bf16" in _FEATURES:
+        pairs = (builder.bitcast(words, _BFLOAT_PAIRS) for words in (left, right))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
+    lefts, rights = _split_pairs(builder, left, element), _split_pairs(builder, right, element)
+    for first, second in zip(lefts, rights, strict=True):
+        sums = emit_multiply_add(builder, first, second, sums)
+    return sums
+
+
+def _word(builder: Any, matrix: Any, row: Any, word: Any) -> Any:
+    """The address of a word in a (pointer, row stride) pair."""
+    start, stride = cgutils.unpack_tuple(builder, matrix, 2)
+    line = builder.gep(start, [builder.mul(row, stride)])
+    return builder.gep(builder.bitcast(line, INT32.as_pointer()), [word])
+
+
+def _emit_tile(builder: Any, rows: int, element: str, args: Any) -> None:
+    depth, left, right, initial, output, ahead = args
+    columns = [INT64(column) for column in range(0, PANEL, LANES)]
+    places = [(INT64(row), column) for row in range(rows) for column in columns]
+    sums = [
+        cgutils.alloca_once_value(builder, read(builder, _word(builder, initial, *place), FLOATS))
+        for place in places
+    ]
+    with cgutils.for_range(builder, depth) as loop:
+        for column in columns if ahead else ():
+            emit_prefetch(builder, _word(builder, ahead, loop.index, column))
+        for total, (row, column) in zip(sums, places, strict=True):
+            factor = emit_spread(
+                builder, read(builder, _word(builder, left, row, loop.index), INT32)
+            )
+            line = read(builder, _word(builder, right, loop.index, column), WORDS)
+            builder.store(_add_products(builder, builder.load(total), factor, line, element), total)
+    for total, place in zip(sums, places, strict=True):
+        write(builder, _word(builder, output, *place), builder.load(total))
+
+
+@intrinsic
+def multiply_tile(
+    _: Any, rows: Any, depth: Any, left: Any, right: Any, initial: Any, output: Any, ahead: Any
+) -> Any:
+    """output = initial + left @ right, for up to `TILE_ROWS` rows, one panel and `depth` words.
+
+    Each matrix is a (pointer, row stride) pair; `initial` and `output` are float32. Meanwhile
+    `depth` lines of `ahead` are prefetched, unless it is None. No sum's order depends on `rows`.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        prefetched = None if ahead == types.none else args[-1]
+        for count in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", args[0], INT64(count))):
+                _emit_tile(builder, count, left[0].element, [*args[1:-1], prefetched])
+
+    return types.none(types.int64, types.int64, left, right, initial, output, ahead), emit
+
+
+@intrinsic
+def transpose_words(_: Any, source: Any, target: Any) -> Any:
+    """Transposes `LANES` by `LANES` words between (pointer, row stride) pairs."""
+    half = LANES // 2
+    zips = [[lane // 2 + lane % 2 * LANES + start for lane in range(LANES)] for start in (0, half)]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        starts = [(INT64(row), INT64(0)) for row in range(LANES)]
+        rows = [read(builder, _word(builder, args[0], *start), WORDS) for start in starts]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [shuffle(builder, *pair, order) for pair in pairs for order in zips]
+        for row, start in zip(rows, starts, strict=True):
+            write(builder, _word(builder, args[1], *start), row)
+
+    return types.none(source, target), emit

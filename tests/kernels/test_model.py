@@ -1,0 +1,145 @@
+"""Each set's model kernels, against the reference."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from beamwright.engine_config import BLOCK_SIZE
+from beamwright.kernels import reference
+from beamwright.kernels.interface import AttentionBatch
+
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+LARGE = pytest.mark.large
+
+
+@pytest.fixture(params=TOLERANCES, ids=str)
+def dtype(request):
+    return request.param
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCES[expected.dtype]
+    torch.testing.assert_close(actual.cpu(), expected, rtol=tolerance, atol=tolerance)
+
+
+def paged_cache(lengths, kv_heads, head_dim, dtype):
+    """Random keys and values in shuffled blocks, with NaN in every slot that is not in use."""
+    counts = [-(-length // BLOCK_SIZE) for length in lengths]
+    blocks = (torch.randperm(sum(counts)) + 1).split(counts)
+    tables = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True).int()
+    caches = torch.full((2, sum(counts) + 1, kv_heads, BLOCK_SIZE, head_dim), math.nan, dtype=dtype)
+    for table, length in zip(tables.long(), lengths, strict=True):
+        positions = torch.arange(length)
+        slots = table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        reference.write_cache(*torch.randn(2, length, kv_heads, head_dim).to(dtype), *caches, slots)
+    return *caches, tables
+
+
+def attention_batch(new_tokens, lengths, tables, device):
+    return AttentionBatch(
+        query_starts=torch.tensor([0, *new_tokens]).cumsum(0).int().to(device),
+        context_lengths=torch.tensor(lengths).int().to(device),
+        block_tables=tables.to(device),
+        max_query_length=max(new_tokens),
+        max_context_length=max(lengths),
+    )
+
+
+@pytest.mark.parametrize(
+    ("new_tokens", "lengths", "heads", "kv_heads", "head_dim", "window", "softcap"),
+    [
+        ([1, 1, 1], [1, 16, 70], 3, 1, 64, 0, 0.0),
+        ([5, 1, 37], [5, 17, 70], 2, 2, 8, 0, 0.0),
+        ([1, 40], [90, 75], 2, 1, 80, 20, 2.0),
+        ([3, 1], [3, 33], 2, 1, 21, 1, 0.0),
+        pytest.param([1, 1], [1500, 64], 8, 2, 128, 0, 0.0, marks=LARGE),
+        pytest.param([300, 1, 129], [300, 700, 500], 7, 1, 64, 0, 0.0, marks=LARGE),
+        pytest.param([200, 1], [450, 600], 4, 2, 256, 130, 50.0, marks=LARGE),
+    ],
+)
+def test_attention_matches_the_reference(
+    kernels, moved, device, dtype, new_tokens, lengths, heads, kv_heads, head_dim, window, softcap
+):
+    keys, values, tables = paged_cache(lengths, kv_heads, head_dim, dtype)
+    query = torch.randn(heads, sum(new_tokens), head_dim).to(dtype).transpose(0, 1)
+    options = head_dim**-0.5, window, softcap
+    batch = attention_batch(new_tokens, lengths, tables, device)
+    actual = kernels.paged_attention(*moved(query, keys, values), batch, *options)
+    batch = attention_batch(new_tokens, lengths, tables, "cpu")
+    assert actual.is_contiguous()
+    assert_close(actual, reference.paged_attention(query, keys, values, batch, *options))
+
+
+def test_attention_survives_huge_scores(kernels, moved, device):
+    keys, values, tables = paged_cache([100], 1, 16, torch.float32)
+    query = torch.randn(2, 2, 16) * 1e6
+    batch = attention_batch([2], [100], tables, device)
+    actual = kernels.paged_attention(*moved(query, keys, values), batch, 1.0, 0, 0.0)
+    batch = attention_batch([2], [100], tables, "cpu")
+    assert_close(actual, reference.paged_attention(query, keys, values, batch, 1.0, 0, 0.0))
+
+
+def test_cache_write_fills_its_slots_and_no_others(kernels, moved, dtype):
+    key, value = torch.randn(2, 3, 4, 20).to(dtype).transpose(1, 2)
+    caches, slots = torch.randn(2, 3, 3, BLOCK_SIZE, 20).to(dtype), torch.tensor([47, -1, 0, 17])
+    actual, *inputs = moved(caches, key, value, slots)
+    kernels.write_cache(inputs[0], inputs[1], *actual, inputs[2])
+    for token, block, offset in ((0, 2, 15), (2, 0, 0), (3, 1, 1)):
+        caches[0, block, :, offset], caches[1, block, :, offset] = key[token], value[token]
+    assert torch.equal(actual.cpu(), caches)
+
+
+def test_blocks_are_copied_in_every_cache(kernels, moved, dtype):
+    caches = torch.randn(3, 5, 2, BLOCK_SIZE, 6).to(dtype)
+    actual, copies = moved(caches, torch.tensor([[4, 0], [4, 2], [1, 3]]))
+    kernels.copy_blocks(actual, copies)
+    assert torch.equal(actual.cpu(), caches[:, [4, 1, 4, 1, 4]])
+
+
+@pytest.mark.parametrize("has_update", [True, False])
+@pytest.mark.parametrize("shape", [(3, 23), pytest.param((130, 576), marks=LARGE)])
+def test_norm_matches_the_reference(kernels, moved, dtype, shape, has_update):
+    residual, weight = (torch.randn(shape) * 100).to(dtype), torch.randn(shape[1]).to(dtype)
+    residual[0] = 0
+    update = torch.randn(shape).to(dtype) if has_update else None
+    inputs = moved(update, residual, weight)
+    actual = kernels.add_rms_norm(*inputs, 1e-5)
+    assert_close(actual, reference.add_rms_norm(update, residual, weight, 1e-5))
+    assert torch.equal(inputs[1].cpu(), residual)
+
+
+@pytest.mark.parametrize("head_dim", [6, 64, 80])
+def test_rope_matches_the_reference(kernels, moved, dtype, head_dim):
+    qkv, angles = torch.randn(3, 10 * head_dim).to(dtype), torch.rand(50, head_dim // 2) * 7
+    where = torch.tensor([49, 0, 7]), torch.cat([angles.cos(), angles.sin()], 1)
+    caches, slots = (
+        torch.zeros(2, 2, 2, BLOCK_SIZE, head_dim, dtype=dtype),
+        torch.tensor([9, -1, 31]),
+    )
+    inputs = moved(qkv, *where, *caches, slots)
+    actual = kernels.rotate_and_cache(*inputs)
+    assert_close(actual, reference.rotate_and_cache(qkv, *where, *caches, slots))
+    assert_close(torch.stack(inputs[3:5]), caches)
+
+
+@pytest.mark.parametrize("shape", [(3, 38), pytest.param((40, 3072), marks=LARGE)])
+def test_gate_matches_the_reference(kernels, moved, dtype, shape):
+    gate_up = (torch.randn(shape) * 4).to(dtype)
+    gate_up[0, :2] = torch.tensor([-200.0, 200.0])
+    assert_close(kernels.silu_gate(*moved(gate_up)), reference.silu_gate(gate_up))
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "features", "outputs"),
+    [(0, 8, 8), (1, 64, 96), (7, 33, 5), (21, 50, 77), pytest.param(150, 2048, 70, marks=LARGE)],
+)
+def test_linear_matches_float32(kernels, moved, dtype, rows, features, outputs, has_bias):
+    inputs = torch.randn(rows, features).to(dtype)
+    weight = (torch.randn(outputs, features) / features**0.5).to(dtype)
+    bias = torch.randn(outputs).to(dtype) if has_bias else None
+    linear = kernels.prepare_linear(*moved(weight, bias))
+    expected = functional.linear(inputs.float(), weight.float(), bias.float() if has_bias else None)
+    assert_close(linear(*moved(inputs)), expected.to(dtype))
