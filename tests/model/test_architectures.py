@@ -7,6 +7,7 @@ from beamwright.model.stock import StockNetwork
 from beamwright.model.trial_steps import TESTED_ARCHITECTURES
 from tests.support.paged import (
     assert_equals_oracle,
+    distance_from,
     load_oracle,
     load_runner,
     oracle_logits,
@@ -74,10 +75,6 @@ def test_a_vision_language_checkpoint_gives_its_language_model(tiny, architectur
     assert_equals_oracle(
         runner, load_oracle(tiny(architecture), loader=AutoModelForImageTextToText)
     )
-
-
-def distance_from(exact, logits):
-    return (logits.log_softmax(-1) - exact.log_softmax(-1)).abs().mean().item()
 
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from beamwright.engine_config import BLOCK_SIZE, EngineConfig
 from beamwright.model.runner import ModelRunner
+from beamwright.sampling_config import SamplingConfig
 from beamwright.scheduling.step_plan import StepPlan
 
 
@@ -26,6 +27,23 @@ def oracle_logits(oracle, tokens):
 def random_sequences(vocab_size, lengths=(61, 5, 33), seed=0):
     generator = np.random.default_rng(seed)
     return [generator.integers(vocab_size, size=length).tolist() for length in lengths]
+
+
+def random_table(rows, seed=0):
+    """A prompt table for a tiny model, exact in float16, the type that the wire carries."""
+    return np.random.default_rng(seed).normal(0, 0.4, (rows, 64)).astype(np.float16)
+
+
+@torch.no_grad()
+def embeddings_of(oracle, tokens, table):
+    """`inputs_embeds` for a prompt whose ids past the vocabulary are rows of `table`."""
+    embedding = oracle.get_input_embeddings()
+    every_row = [embedding(torch.arange(len(embedding.weight))), torch.from_numpy(table).float()]
+    return torch.cat(every_row)[tokens][None]
+
+
+def variant(runner, **fields):
+    return runner.variant_for(SamplingConfig(max_tokens=1, **fields))
 
 
 def plan_for(spans, block_copies=()):
@@ -79,3 +97,7 @@ def assert_equals_oracle(runner, oracle, lengths=(61, 5, 33), seed=0):
 
 def assert_close(logits, expected):
     torch.testing.assert_close(logits, expected, atol=3e-4, rtol=1e-4)
+
+
+def distance_from(exact, logits):
+    return (logits.log_softmax(-1) - exact.log_softmax(-1)).abs().mean().item()

@@ -19,6 +19,8 @@ class StepInputs:
     attention: AttentionBatch
     given_embeddings: tuple[tuple[Tensor, Tensor], ...] = ()
     """From prompt tables: indices of tokens, and the embeddings that replace theirs."""
+    has_adapters: bool = False
+    """Whether any projection has LoRA updates to apply."""
 
     def embed(self, embedding: nn.Module) -> Tensor:
         hidden = embedding(self.token_ids)

@@ -74,4 +74,4 @@ def upload_varied_step(
             given.append((upload(virtual, device), upload(rows, device)))
     step = upload_step(replace(plan, token_ids=np.where(is_virtual, 0, plan.token_ids)), device)
     adapters = [(adapter, upload(np.concatenate(its), device)) for adapter, its in spans.items()]
-    return replace(step, given_embeddings=tuple(given)), adapters
+    return replace(step, given_embeddings=tuple(given), has_adapters=bool(adapters)), adapters
