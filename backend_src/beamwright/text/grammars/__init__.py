@@ -1,0 +1,1 @@
+"""From a guide's text to a compiled xgrammar grammar, at no cost to other requests."""
