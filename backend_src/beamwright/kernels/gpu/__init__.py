@@ -1,0 +1,27 @@
+"""The kernels in Triton, for NVIDIA GPUs. Matrix products are left to cuBLAS."""
+
+from beamwright.kernels.gpu.attention import paged_attention
+from beamwright.kernels.gpu.cache import copy_blocks, rotate_and_cache, write_cache
+from beamwright.kernels.gpu.candidates import top_candidates
+from beamwright.kernels.gpu.cutoffs import find_cutoffs
+from beamwright.kernels.gpu.edits import add_bias, apply_masks, apply_penalties
+from beamwright.kernels.gpu.layers import add_rms_norm, silu_gate
+from beamwright.kernels.gpu.sampling import draw, log_softmax
+from beamwright.kernels.reference import prepare_linear
+
+__all__ = [
+    "add_bias",
+    "add_rms_norm",
+    "apply_masks",
+    "apply_penalties",
+    "copy_blocks",
+    "draw",
+    "find_cutoffs",
+    "log_softmax",
+    "paged_attention",
+    "prepare_linear",
+    "rotate_and_cache",
+    "silu_gate",
+    "top_candidates",
+    "write_cache",
+]

@@ -1,0 +1,146 @@
+"""Writes to the paged cache: plain, after RoPE, and block to block."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from beamwright.kernels.gpu.launch import dense, kernel, launch, program_index
+
+HEADS_IN_TILE = tl.constexpr(16)
+COPY_TILE = tl.constexpr(2048)
+
+
+def write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    _, kv_heads, block_size, head_dim = key_cache.shape
+    grid = (len(key), triton.cdiv(kv_heads, HEADS_IN_TILE.value))
+    tensors = (key, value, key_cache, value_cache, *dense(slots))
+    strides = (*key.stride()[:2], *value.stride()[:2])
+    shape = (kv_heads, block_size, head_dim, triton.next_power_of_2(head_dim))
+    launch(_write_cache, grid, *tensors, *strides, *shape)
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    _, kv_heads, block_size, head_dim = key_cache.shape
+    tokens, all_heads = len(qkv), qkv.shape[1] // head_dim
+    heads = all_heads - 2 * kv_heads
+    query = qkv.new_empty(tokens, heads, head_dim)
+    grid = (tokens, triton.cdiv(all_heads, HEADS_IN_TILE.value))
+    tensors = (qkv, query, key_cache, value_cache, *dense(cos_sin, positions, slots))
+    shape = (heads, kv_heads, block_size, head_dim, triton.next_power_of_2(head_dim // 2))
+    launch(_rotate_and_cache, grid, *tensors, *shape)
+    return query
+
+
+def copy_blocks(caches: Tensor, copies: Tensor) -> None:
+    size = math.prod(caches.shape[2:])
+    grid = (len(copies), len(caches), triton.cdiv(size, COPY_TILE.value))
+    launch(_copy_blocks, grid, caches, *dense(copies), caches.shape[1], size)
+
+
+@kernel(vectorized=("key_cache", "value_cache"))
+def _write_cache(
+    key: tl.tensor,
+    value: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    slots: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    token = program_index(0)
+    heads = (program_index(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE))[:, None]
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    slot = tl.load(slots + token)
+    if slot < 0:
+        return
+    real = (heads < KV_HEADS) & (dims < HEAD_DIM)
+    places = _head_start(slot, heads, KV_HEADS, BLOCK_SIZE, HEAD_DIM) + dims
+    keys = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, real)
+    values = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, real)
+    tl.store(key_cache + places, keys, real)
+    tl.store(value_cache + places, values, real)
+
+
+@kernel(vectorized=("qkv", "query", "key_cache", "value_cache", "cos_sin"))
+def _rotate_and_cache(
+    qkv: tl.tensor,
+    query: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token = program_index(0)
+    heads = (tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE))[:, None]
+    dims = tl.arange(0, PADDED_HALF)[None, :]
+    real = (heads < HEADS + 2 * KV_HEADS) & (dims < HALF)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + dims
+    first, second = tl.load(source, real, 0.0), tl.load(source + HALF, real, 0.0)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + dims
+    cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+    turned_first = first.to(tl.float32) * cos - second.to(tl.float32) * sin
+    turned_second = second.to(tl.float32) * cos + first.to(tl.float32) * sin
+
+    target = query + (token * HEADS + heads) * HEAD_DIM + dims
+    _store_halves(target, turned_first, turned_second, real & (heads < HEADS), HALF)
+    slot = tl.load(slots + token)
+    if slot < 0:
+        return
+    is_value = heads >= HEADS + KV_HEADS
+    kv_heads = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    places = _head_start(slot, kv_heads, KV_HEADS, BLOCK_SIZE, HEAD_DIM) + dims
+    cached = real & (heads >= HEADS)
+    _store_halves(key_cache + places, turned_first, turned_second, cached & ~is_value, HALF)
+    _store_halves(value_cache + places, first, second, cached & is_value, HALF)
+
+
+@kernel(vectorized=("caches", "size"))
+def _copy_blocks(caches: tl.tensor, copies: tl.tensor, blocks: tl.tensor, size: tl.tensor) -> None:
+    copy, first_block = program_index(0), program_index(1) * blocks
+    source = caches + (first_block + tl.load(copies + 2 * copy)) * size
+    target = caches + (first_block + tl.load(copies + 2 * copy + 1)) * size
+    places = tl.program_id(2) * COPY_TILE + tl.arange(0, COPY_TILE)
+    tl.store(target + places, tl.load(source + places, places < size), places < size)
+
+
+@triton.jit
+def _head_start(
+    slot: tl.tensor,
+    head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    return ((slot // BLOCK_SIZE * KV_HEADS + head) * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
+
+
+@triton.jit
+def _store_halves(
+    target: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+) -> None:
+    tl.store(target, first, mask)
+    tl.store(target + HALF, second, mask)

@@ -1,0 +1,125 @@
+"""Compiles the GPU set for a card that need not be there, and prints what came out as JSON.
+
+    python -m tests.gpu.cross_compile CAPABILITY MODEL...
+
+The real launchers are called, with launching turned off, so these are the very variants that a
+server compiles: first in its warm-up, then any that a later batch would still ask for.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from beamwright.kernels import gpu
+from beamwright.kernels.interface import AttentionBatch
+from beamwright.model.kernel_trials import ModelShape, all_trials
+from beamwright.model.survey import AttentionLayer
+
+
+def _shape(dtype, vocab_size, heads, kv_heads, head_dim, softcap=0.0, gated_width=None):
+    layer = AttentionLayer(
+        heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=1.0, window=0, softcap=softcap
+    )
+    return ModelShape(
+        layers=(layer,),
+        vocab_size=vocab_size,
+        hidden_size=heads * head_dim,
+        dtype=dtype,
+        gated_width=gated_width,
+    )
+
+
+MODELS = {
+    "llama-3-8b": _shape(torch.bfloat16, 128256, 32, 8, 128, gated_width=14336),
+    "gemma-2-9b": _shape(torch.float16, 128256, 16, 8, 256, softcap=50.0),
+    "gpt2": _shape(torch.float32, 50257, 12, 12, 64),
+    "phi-3": _shape(torch.bfloat16, 32064, 32, 32, 96, gated_width=8192),
+    "smollm2": _shape(torch.bfloat16, 49152, 9, 3, 64, gated_width=1536),
+    "llama-3-8b-float32": _shape(torch.float32, 128256, 32, 8, 128, gated_width=14336),
+    "gemma-2-9b-float32": _shape(torch.float32, 128256, 16, 8, 256, softcap=50.0),
+    "one-kv-head": _shape(torch.bfloat16, 128256, 71, 1, 64),
+    "widest-head": _shape(torch.bfloat16, 128256, 8, 2, 512),
+    "odd-head": _shape(torch.float16, 300, 6, 2, 10, gated_width=100),
+}
+
+
+def main(capability, *models):
+    compiled = _compile_instead_of_launching(int(capability))
+    report = []
+    for model in models:
+        for phase, vary in (("warm-up", lambda arguments: [arguments]), ("later", _other_batches)):
+            known = set(compiled)
+            for name, arguments in all_trials(MODELS[model]):
+                for varied in vary(arguments):
+                    getattr(gpu, name)(*varied)
+            fresh = [kernel for key, kernel in compiled.items() if key not in known]
+            report += [{"model": model, "phase": phase, **_describe(each)} for each in fresh]
+    print(json.dumps(report))
+
+
+def _compile_instead_of_launching(capability):
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    absent_card = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(absent_card)
+    return compiled
+
+
+def _other_batches(arguments):
+    """Other sizes, and small inputs off their alignment. Nothing runs, so values do not matter."""
+    return [[_resize(argument, size) for argument in arguments] for size in (1, 16, 33)]
+
+
+def _resize(value, size):
+    if isinstance(value, AttentionBatch):
+        tables = torch.zeros(size * size + 1, dtype=torch.int32)[1:].view(size, size)
+        return replace(
+            value,
+            query_starts=_resize(value.query_starts, size),
+            context_lengths=_resize(value.context_lengths, size)[:size],
+            block_tables=tables,
+            max_query_length=size,
+            max_context_length=size**3,
+        )
+    if isinstance(value, torch.Tensor) and value.ndim == 1 and len(value) <= 5:
+        return value.new_zeros(size + 2)[1:]
+    if isinstance(value, torch.Tensor) and value.ndim in (2, 3):
+        return value.new_empty(size, *value.shape[1:])
+    return size if isinstance(value, int) else value
+
+
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {
+        "kernel": kernel.name,
+        "registers": int(registers),
+        "spilled_bytes": int(stack),
+        "shared_bytes": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
