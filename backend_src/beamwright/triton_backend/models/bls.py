@@ -1,0 +1,45 @@
+"""`tensorrt_llm_bls` and its unary twin: tokenize, then relay what the core says."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from beamwright.errors import InvalidRequestError
+from beamwright.triton_backend import lifecycle
+from beamwright.triton_backend.model_configs import CORE, PREPROCESSING
+from beamwright.triton_backend.parameters import read_parameters
+from beamwright.triton_backend.relay import Call, Relay, Tensors
+from beamwright.triton_backend.tensors import TOKENIZED_AS
+
+_PARAMETERS = {"tensorrt_llm_model_name": str, "max_open_requests": int}
+_DEFAULT_MAX_OPEN_REQUESTS = 4096
+
+
+class TritonPythonModel:
+    def initialize(self, args: Mapping[str, str]) -> None:
+        with lifecycle.loading(args) as model_config:
+            parameters = read_parameters(model_config, _PARAMETERS)
+            self._core = parameters.get("tensorrt_llm_model_name", CORE)
+            self._relay = Relay(
+                self._route,
+                cores=[self._core],
+                unary=not pb_utils.using_decoupled_model_transaction_policy(model_config),
+                max_open=parameters.get("max_open_requests", _DEFAULT_MAX_OPEN_REQUESTS),
+            )
+
+    def execute(self, requests: Sequence[Any]) -> None:
+        for request in requests:
+            self._relay.accept(request)
+
+    def finalize(self) -> None:
+        self._relay.close()
+
+    def _route(self, call: Call) -> Iterator[Tensors]:
+        inputs = dict(call.inputs)
+        if "text_input" not in inputs:
+            raise InvalidRequestError("text_input is required.")
+        query = pb_utils.Tensor("QUERY", inputs.pop("text_input").as_numpy())
+        tokenized = call.ask(PREPROCESSING, [query], dict(TOKENIZED_AS))
+        prompt = [pb_utils.Tensor(new, tokenized[old].as_numpy()) for old, new in TOKENIZED_AS]
+        yield from call.generate(self._core, [*prompt, *inputs.values()], call.reply.wanted)

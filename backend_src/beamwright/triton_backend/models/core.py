@@ -1,0 +1,93 @@
+"""`tensorrt_llm`: owns an engine, and takes token ids."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from beamwright.errors import BeamwrightError
+from beamwright.triton_backend import lifecycle
+from beamwright.triton_backend import request_decoding as decoding
+from beamwright.triton_backend.dispatcher import Dispatcher
+from beamwright.triton_backend.job import Delivery, Job
+from beamwright.triton_backend.metrics import Metrics
+from beamwright.triton_backend.parameters import read_engine_config
+from beamwright.triton_backend.reply import Reply, read_inputs
+from beamwright.triton_backend.siblings import Siblings, count_instances
+
+
+class TritonPythonModel:
+    def initialize(self, args: Mapping[str, str]) -> None:
+        with lifecycle.loading(args) as model_config:
+            config = read_engine_config(model_config)
+            if args["model_instance_kind"] == "GPU" and config.device in ("auto", "cuda"):
+                config = replace(config, device=f"cuda:{args['model_instance_device_id']}")
+            # Not at the top: Triton first imports this module in a process that only reads it.
+            from beamwright.engine.engine import Engine
+
+            self._engine = Engine(config)
+            self._delivery = _delivery_of(model_config)
+            num_instances = count_instances(model_config)
+            self._metrics = Metrics(_metric_labels(args, num_instances))
+            self._metrics.report(self._engine.stats(), time.monotonic())
+            self._dispatcher = Dispatcher(self._engine, self._metrics)
+            cancel = self._dispatcher.jobs.cancel
+            self._siblings = (
+                Siblings(args["model_name"], num_instances, cancel) if num_instances > 1 else None
+            )
+            lifecycle.drain_on_sigterm(self._dispatcher.drain)
+
+    def execute(self, requests: Sequence[Any]) -> None:
+        for request in requests:
+            reply = Reply(request)
+            with reply.failing_on_error():
+                try:
+                    self._accept(request, reply)
+                except BeamwrightError as error:
+                    self._metrics.count_refusal(error)
+                    raise
+
+    def finalize(self) -> None:
+        if self._siblings:
+            self._siblings.close()
+        self._dispatcher.close()
+        self._metrics.close()
+
+    def _accept(self, request: Any, reply: Reply) -> None:
+        inputs = read_inputs(request)
+        if decoding.is_stop(inputs):
+            self._stop(request.request_id())
+            reply.send({}, final=True)
+            return
+        parameters = json.loads(request.parameters())
+        decoding.check_parameters(parameters)
+        rows = decoding.decode_requests(inputs, request.timeout() / 1e6 or None)
+        delivery = self._delivery
+        if delivery is Delivery.DECOUPLED and decoding.CALLER_ID in parameters:
+            # Until its first response, a BLS call holds one of the few threads its model has.
+            reply.send({}, final=False)
+            if parameters.get(decoding.CALLER_IS_UNARY):
+                delivery = Delivery.ONE_ROW
+        ids = {request.request_id(), parameters.get(decoding.CALLER_ID, "")}
+        self._dispatcher.start(Job(self._engine, rows, reply, delivery, ids))
+
+    def _stop(self, request_id: str) -> None:
+        decoding.check_stop_target(request_id)
+        self._dispatcher.jobs.cancel(request_id)
+        if self._siblings:
+            self._siblings.announce_stop(request_id)
+
+
+def _delivery_of(model_config: Mapping[str, Any]) -> Delivery:
+    if model_config.get("model_transaction_policy", {}).get("decoupled"):
+        return Delivery.DECOUPLED
+    dims = {output["name"]: output["dims"] for output in model_config["output"]}
+    return Delivery.ALL_ROWS if len(dims.get("text_output", ())) == 2 else Delivery.ONE_ROW
+
+
+def _metric_labels(args: Mapping[str, str], num_instances: int) -> dict[str, str]:
+    labels = {"model": args["model_name"], "version": args["model_version"]}
+    if num_instances > 1:
+        labels["engine"] = f"{args['model_instance_name']}:{args['model_instance_device_id']}"
+    return labels

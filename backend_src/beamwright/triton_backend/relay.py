@@ -1,0 +1,159 @@
+"""Serves requests by calling other models, each request on a thread of its own."""
+
+import json
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from beamwright.errors import OverloadedError
+from beamwright.triton_backend import request_decoding as decoding
+from beamwright.triton_backend.open_requests import POLL_SECONDS, OpenRequests
+from beamwright.triton_backend.reply import CalleeError, Reply
+
+Tensors = Sequence[Any]
+
+
+class Call:
+    """One request to a BLS model, and the calls made on its behalf."""
+
+    def __init__(self, request: Any, reply: Reply, unary: bool) -> None:
+        self.inputs = {tensor.name(): tensor for tensor in request.inputs()}
+        self.reply = reply
+        self.ids = (request.request_id(),)
+        self.is_cancelled = False
+        self.own_id = f"bls-{uuid.uuid4().hex}"
+        """Clients may share an id or give none, and a cancel must hit this request alone."""
+        self._timeout = request.timeout()
+        self._unary = unary
+
+    def ask(self, model: str, inputs: Tensors, outputs: Iterable[str]) -> dict[str, Any]:
+        """Calls a model that answers once."""
+        response = self._request(model, inputs, outputs, {}).exec()
+        return {tensor.name(): tensor for tensor in _tensors_of(response)}
+
+    def generate(
+        self, core: str, inputs: Tensors, outputs: Iterable[str], **parameters: Any
+    ) -> Iterator[Tensors]:
+        """Calls a core, and yields each response that holds something."""
+        parameters |= {decoding.CALLER_ID: self.ids[0], decoding.CALLER_IS_UNARY: self._unary}
+        for response in self._request(core, inputs, outputs, parameters).exec(decoupled=True):
+            if tensors := _tensors_of(response):
+                yield tensors
+
+    def is_abandoned(self) -> bool:
+        return not self.is_cancelled and self.reply.is_cancelled()
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+
+    def _request(
+        self, model: str, inputs: Tensors, outputs: Iterable[str], parameters: Mapping[str, Any]
+    ) -> Any:
+        return pb_utils.InferenceRequest(
+            model_name=model,
+            request_id=self.own_id,
+            inputs=list(inputs),
+            requested_output_names=list(outputs),
+            timeout=self._timeout,
+            parameters=dict(parameters),
+        )
+
+
+Route = Callable[[Call], Iterator[Tensors]]
+"""What a BLS model does for one request. It yields the tensors of each response."""
+
+
+class Relay:
+    def __init__(self, route: Route, cores: Sequence[str], unary: bool, max_open: int) -> None:
+        """`cores` are the models that `stop` is passed on to."""
+        self._route = route
+        self._cores = cores
+        self._unary = unary
+        self._max_open = max_open
+        self._calls: OpenRequests[Call] = OpenRequests()
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="beamwright-watch", daemon=True)
+        self._watcher.start()
+
+    def accept(self, request: Any) -> None:
+        reply = Reply(request)
+        with reply.failing_on_error():
+            call = Call(request, reply, self._unary)
+            stop = call.inputs.get("stop")
+            if stop is not None and stop.as_numpy().any():
+                self._stop(request.request_id())
+                reply.send({}, final=True)
+                return
+            decoding.check_parameters(json.loads(request.parameters()))
+            self._start(call)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._watcher.join()
+
+    def _start(self, call: Call) -> None:
+        if len(self._calls) >= self._max_open:
+            raise OverloadedError(f"The request queue is full: {self._max_open} requests are open.")
+        self._calls.add(call)
+        try:
+            threading.Thread(target=self._serve, args=(call,), daemon=True).start()
+        except RuntimeError:
+            self._calls.discard(call)
+            raise OverloadedError("The request queue is full: no thread is left.") from None
+
+    def _serve(self, call: Call) -> None:
+        try:
+            with call.reply.failing_on_error():
+                self._relay(call)
+        finally:
+            self._calls.discard(call)
+
+    def _relay(self, call: Call) -> None:
+        try:
+            for tensors in self._route(call):
+                call.reply.forward(tensors, final=self._unary)
+        except Exception:
+            # Triton's response iterator cannot be dropped before the core has ended it.
+            call.cancel()
+            raise
+        if self._unary:
+            call.reply.send({}, final=True)  # Counts only if no output asked for was made.
+        call.reply.close()
+
+    def _stop(self, request_id: str) -> None:
+        decoding.check_stop_target(request_id)
+        self._calls.cancel(request_id)
+        # Its target may have come through another entry point.
+        self._send_stop(request_id)
+
+    def _watch(self) -> None:
+        while not self._closing.wait(POLL_SECONDS):
+            try:
+                self._calls.cancel_abandoned()
+                # Sent again each round, since the call may not have reached the core yet.
+                for call in self._calls.all():
+                    if call.is_cancelled:
+                        self._send_stop(call.own_id)
+            except Exception as error:
+                pb_utils.Logger.log_error(f"Could not pass on a cancellation: {error!r}")
+
+    def _send_stop(self, request_id: str) -> None:
+        for core in self._cores:
+            stop = pb_utils.InferenceRequest(
+                model_name=core,
+                request_id=request_id,
+                inputs=[pb_utils.Tensor("stop", np.array([[True]]))],
+                requested_output_names=[],
+            )
+            for response in stop.exec(decoupled=True):
+                _tensors_of(response)
+
+
+def _tensors_of(response: Any) -> Tensors:
+    if response.has_error():
+        raise CalleeError(response.error())
+    return response.output_tensors()

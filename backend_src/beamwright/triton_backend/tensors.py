@@ -1,0 +1,119 @@
+"""The tensors that the models declare."""
+
+from dataclasses import dataclass
+
+from beamwright.fields import FIELDS, LIST, MATRIX, SCALAR, WORD_LIST
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    wire_type: str
+    dims: tuple[int, ...]
+    description: str = ""
+
+
+_CUBE = (-1, -1, -1)
+
+FIELD_INPUTS = tuple(
+    TensorSpec(spelling, field.wire_type, field.dims)
+    for field in FIELDS
+    for spelling in field.spellings
+)
+STOP = TensorSpec("stop", "BOOL", SCALAR)
+TEXT_INPUT = TensorSpec("text_input", "STRING", SCALAR)
+TOKEN_INPUTS = (
+    TensorSpec("input_ids", "INT32", LIST),
+    TensorSpec("input_lengths", "INT32", SCALAR),
+)
+# TensorRT-LLM needs an id to keep prompt tables apart in its cache. Here their contents do that.
+TEXT_PLACEHOLDERS = (TensorSpec("prompt_table_extra_id", "UINT64", SCALAR),)
+CORE_PLACEHOLDERS = (
+    *TEXT_PLACEHOLDERS,
+    TensorSpec("prompt_table_extra_ids", "UINT64", LIST),
+    TensorSpec("decoder_input_ids", "INT32", LIST),
+    TensorSpec("decoder_input_lengths", "INT32", SCALAR),
+)
+
+FORWARDED_INPUTS = (*FIELD_INPUTS, STOP, *TEXT_PLACEHOLDERS)
+"""What a text entry point hands to the core as it came."""
+TEXT_INPUTS = (TEXT_INPUT, *FORWARDED_INPUTS)
+CORE_INPUTS = (*TOKEN_INPUTS, *FIELD_INPUTS, STOP, *CORE_PLACEHOLDERS)
+
+# fmt: off
+TEXT_OUTPUTS = (
+    TensorSpec("text_output", "STRING", LIST, "`[W]`. Special tokens are skipped."),
+    TensorSpec("reasoning_output", "STRING", LIST, "`[W]`. The text before the reasoning trigger."),
+    TensorSpec("finish_reason", "STRING", LIST,
+               "`[W]`. `end_id`, `stop_words`, `length` or `cancelled`; empty until the end."),
+)
+PERF_OUTPUTS = (
+    TensorSpec("arrival_time_ns", "INT64", SCALAR, "When the engine got the request."),
+    TensorSpec("first_scheduled_time_ns", "INT64", SCALAR, "When its first step began."),
+    TensorSpec("first_token_time_ns", "INT64", SCALAR, "When its first token was picked."),
+    TensorSpec("last_token_time_ns", "INT64", SCALAR, "When its latest token was picked."),
+    TensorSpec("kv_cache_alloc_new_blocks", "INT32", SCALAR, "KV cache blocks it filled."),
+    TensorSpec("kv_cache_reused_blocks", "INT32", SCALAR, "Blocks it found in the prefix cache."),
+    TensorSpec("kv_cache_alloc_total_blocks", "INT32", SCALAR, "The sum of those two."),
+    TensorSpec("total_draft_tokens", "INT32", SCALAR, "Draft tokens checked."),
+    TensorSpec("total_accepted_draft_tokens", "INT32", SCALAR, "Draft tokens kept."),
+    TensorSpec("acceptance_rate", "FP32", SCALAR, "Kept over checked."),
+)
+RESULT_OUTPUTS = (
+    *TEXT_OUTPUTS,
+    TensorSpec("output_ids", "INT32", MATRIX,
+               "`[1, W, longest]`, padded with -1. Never holds the end token."),
+    TensorSpec("sequence_length", "INT32", LIST, "`[1, W]`. The lengths of those rows."),
+    TensorSpec("batch_index", "INT32", SCALAR, "The row of the request that this answers."),
+    TensorSpec("sequence_index", "INT32", SCALAR, "Which of that row's sequences this is."),
+    TensorSpec("output_log_probs", "FP32", MATRIX,
+               "`[1, W, generated]`, padded with 0. The model's own, before any control."),
+    TensorSpec("cum_log_probs", "FP32", LIST,
+               "`[1, W]`. For beams, the search's sum: with the end token, before length penalty."),
+    TensorSpec("beam_scores", "FP32", LIST, "`[1, W]`. transformers' `sequences_scores`."),
+    TensorSpec("top_log_prob_ids", "INT32", _CUBE,
+               "`[1, W, tokens, n]`. The likeliest tokens at each of this response's tokens."),
+    TensorSpec("top_log_probs", "FP32", _CUBE, "`[1, W, tokens, n]`. Their log-probabilities."),
+    TensorSpec("generation_logits", "FP32", _CUBE, "`[1, W, tokens, vocabulary]`."),
+    TensorSpec("context_logits", "FP32", MATRIX, "`[1, prompt, vocabulary]`."),
+    TensorSpec("prompt_log_probs", "FP32", LIST, "`[1, prompt - 1]`, from the second token on."),
+    TensorSpec("prompt_top_log_prob_ids", "INT32", MATRIX,
+               "`[1, prompt - 1, n]`, when `num_top_log_probs` is set too."),
+    TensorSpec("prompt_top_log_probs", "FP32", MATRIX, "`[1, prompt - 1, n]`, likewise."),
+    TensorSpec("num_input_tokens", "INT32", SCALAR, "The prompt's length."),
+    TensorSpec("num_output_tokens", "INT32", SCALAR, "Generated tokens in this response."),
+)
+# fmt: on
+OUTPUTS = (*RESULT_OUTPUTS, *PERF_OUTPUTS)
+
+PREPROCESSING_INPUTS = (
+    TensorSpec("QUERY", "STRING", SCALAR),
+    TensorSpec("REQUEST_OUTPUT_LEN", "INT32", SCALAR),
+    TensorSpec("BAD_WORDS_DICT", "STRING", LIST),
+    TensorSpec("STOP_WORDS_DICT", "STRING", LIST),
+    TensorSpec("EMBEDDING_BIAS_WORDS", "STRING", LIST),
+    TensorSpec("EMBEDDING_BIAS_WEIGHTS", "FP32", LIST),
+    TensorSpec("END_ID", "INT32", SCALAR),
+    TensorSpec("PAD_ID", "INT32", SCALAR),
+    STOP,
+)
+PREPROCESSING_OUTPUTS = (
+    TensorSpec("INPUT_ID", "INT32", LIST),
+    TensorSpec("REQUEST_INPUT_LEN", "INT32", SCALAR),
+    TensorSpec("DECODER_INPUT_ID", "INT32", LIST),
+    TensorSpec("REQUEST_DECODER_INPUT_LEN", "INT32", SCALAR),
+    TensorSpec("BAD_WORDS_IDS", "INT32", WORD_LIST),
+    TensorSpec("STOP_WORDS_IDS", "INT32", WORD_LIST),
+    TensorSpec("EMBEDDING_BIAS", "FP32", LIST),
+    TensorSpec("REQUEST_OUTPUT_LEN", "INT32", LIST),
+    TensorSpec("OUT_END_ID", "INT32", SCALAR),
+    TensorSpec("OUT_PAD_ID", "INT32", SCALAR),
+)
+TOKENIZED_AS = (("INPUT_ID", "input_ids"), ("REQUEST_INPUT_LEN", "input_lengths"))
+"""The outputs of preprocessing that a text entry point uses, and the core's names for them."""
+
+POSTPROCESSING_INPUTS = (
+    TensorSpec("TOKENS_BATCH", "INT32", MATRIX),
+    TensorSpec("SEQUENCE_LENGTH", "INT32", LIST),
+)
+POSTPROCESSING_OUTPUTS = (TensorSpec("OUTPUT", "STRING", LIST),)

@@ -1,0 +1,3 @@
+from beamwright.triton_backend.models.core import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
