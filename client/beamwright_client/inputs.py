@@ -34,9 +34,7 @@ def request_tensors(
 
 
 def stop_tensors(model: Model) -> Tensors:
-    """Triton wants the required inputs even of a request that only stops another."""
-    prompt: Prompt = "." if "text_input" in model.inputs else [0]
-    return _tensors(model, {**_prompt_values(model, prompt), "max_tokens": 1, "stop": True})
+    return _tensors(model, {"stop": True})
 
 
 def _prompt_values(model: Model, prompt: Prompt) -> dict[str, Any]:
@@ -59,7 +57,12 @@ def _tensors(model: Model, values: Mapping[str, Any]) -> Tensors:
             raise InvalidRequestError(
                 f"Model {model.name} has no input {name!r}. The nearest is {nearest}."
             )
-        if value is not None and (array := _array(name, value, model.inputs[name])).size:
+        if value is None:
+            continue
+        array = _array(name, value, model.inputs[name])
+        if array.size != 1 and model.inputs[name].shape[1:] == (1,):
+            raise _refusal(name, value, "a single value")
+        if array.size:
             tensors[name] = _shaped(name, array, model.inputs[name])
     return tensors
 
@@ -74,8 +77,6 @@ def _array(name: str, value: Any, spec: TensorSpec) -> np.ndarray:
 
 def _shaped(name: str, array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     dims = spec.shape[1:]
-    if array.size != 1 and dims == (1,):
-        raise _refusal(name, array.tolist(), "a single value")
     shape = (1,) * (len(dims) - array.ndim) + array.shape
     if len(shape) != len(dims) or any(d not in (-1, n) for d, n in zip(dims, shape, strict=True)):
         raise InvalidRequestError(
@@ -85,7 +86,7 @@ def _shaped(name: str, array: np.ndarray, spec: TensorSpec) -> np.ndarray:
 
 
 def _strings(name: str, value: Any) -> np.ndarray:
-    texts = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    texts = value if isinstance(value, list | tuple) else np.asarray(value, object).ravel()
     if not all(isinstance(text, str) for text in texts):
         raise _refusal(name, value, "text")
     try:

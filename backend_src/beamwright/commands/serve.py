@@ -12,10 +12,12 @@ from beamwright.launch import addresses as network
 from beamwright.launch.addresses import Addresses
 from beamwright.launch.supervisor import Supervisor
 from beamwright.launch.workspace import Workspace
+from beamwright.triton_backend.repository import DRAIN_SECONDS
 
-_DRAIN_SECONDS = 20
 _LONGEST_DRAIN_SECONDS = 24 * 3600
 _EXAMPLE = {"text_input": "The capital of France is", "max_tokens": 16}
+# With a unary core, each open BLS request holds one of its model's threads.
+_UNARY_FLAGS = ("--backend-config=python,thread-pool-size=512",)
 _PASSED_TO_OPENAI = ("reasoning_end", "served_model_name")
 
 
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--drain-seconds",
         type=flags.integer_from(0, _LONGEST_DRAIN_SECONDS),
-        default=_DRAIN_SECONDS,
+        default=round(DRAIN_SECONDS),
         metavar="N",
         help="time for open requests after Ctrl-C or SIGTERM (default: %(default)s)",
     )
@@ -58,7 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
 
         _say(f"Loading {config.model} and warming the kernels...")
         environment = _loading_environment(config)
-        supervisor.start_triton(repository, environment)
+        supervisor.start_triton(
+            repository, () if arguments.decoupled else _UNARY_FLAGS, environment
+        )
         if addresses.openai_port is not None:
             key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
             supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)

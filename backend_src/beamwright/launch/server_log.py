@@ -7,6 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 
+from beamwright.triton_backend.repository import LOAD_FAILURE_PREFIX
+
 _HELD_LINES = 500
 _LAST_WORDS_SECONDS = 1
 
@@ -15,11 +17,8 @@ _NOISE = re.compile(
     r"Unable to allocate pinned system memory|CudaDriverHelper has not been initialized"
     r"|CUDA memory pool|\bNVML\b|\bDCGM\b|dcgm|Cannot get CUDA device count|^\s*$"
 )
-# Triton quotes a message the way C does, so it ends at an escaped line break or a bare quote.
-_OUR_REFUSAL = re.compile(r'(?:ConfigError|^beamwright): ((?:\\[^n]|[^\\\n])+?)(?:\\n|"?$)')
-_OTHER_FAILURE = re.compile(
-    r"(error while loading shared libraries.*)|(failed to (?:load|start) .+?)(?:\\n|\"?$)"
-)
+_OUR_REFUSAL = re.compile(f"(?:{LOAD_FAILURE_PREFIX}|^beamwright: )(.+)")
+_OTHER_FAILURE = re.compile(r'((?:error while loading shared|failed to (?:load|start)) [^\\"\n]+)')
 
 
 class ServerLog:
@@ -52,7 +51,7 @@ class ServerLog:
     def _search(self, pattern: re.Pattern[str]) -> str | None:
         with self._lock:
             found = next(filter(None, map(pattern.search, self._held)), None)
-        return re.sub(r"\\(.)", r"\1", found[found.lastindex or 0]) if found else None
+        return found[1] if found else None
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:

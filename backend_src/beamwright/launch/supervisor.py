@@ -1,5 +1,6 @@
 """The life of `beamwright serve`: download, start, watch, drain."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -49,7 +50,6 @@ class Supervisor:
         self._addresses = addresses
         self._drain_seconds = drain_seconds
         self._tritonserver = TritonServer(workspace)
-        self._cancel_file = workspace.folder / "cancel"
         self._services: list[_Service] = []
         self._stubs: dict[psutil.Process, str] = {}
         self._is_serving = False
@@ -73,7 +73,9 @@ class Supervisor:
         if process.returncode:
             raise ConfigError(refusal.strip() or "The download failed.")
 
-    def start_triton(self, repository: Path, environment: Mapping[str, str]) -> None:
+    def start_triton(
+        self, repository: Path, flags: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
         process = self._tritonserver.start(
             repository,
             self._addresses,
@@ -81,8 +83,9 @@ class Supervisor:
                 "--log-info=false",
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={self._drain_seconds + CANCEL_SECONDS}",
+                *flags,
             ],
-            environment={**environment, "BEAMWRIGHT_CANCEL_FILE": str(self._cancel_file)},
+            environment=environment,
             output=subprocess.PIPE,
         )
         self._add("Triton", process, self._addresses.http_port, "/v2/health/ready")
@@ -129,7 +132,7 @@ class Supervisor:
         for service in self._services:
             service.process.terminate()
         self._wait_for_exit(self._drain_seconds, unless=lambda: self._stop_requests > 1)
-        self._cancel_file.touch()
+        self._cancel_open_requests()
         self._wait_for_exit(CANCEL_SECONDS)
 
     def _add(self, name: str, process: subprocess.Popen[str], port: int, route: str) -> None:
@@ -150,6 +153,15 @@ class Supervisor:
             if not _is_alive(stub):
                 return f"The process of model {model} died, so the server was stopped."
         return None
+
+    def _cancel_open_requests(self) -> None:
+        """A second SIGTERM makes an engine's process cancel them. Other stubs ignore both."""
+        for _ in range(2):
+            for stub in self._stubs:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    stub.terminate()
+            # Two that arrive together count as one.
+            time.sleep(_POLL_SECONDS)
 
     def _abort(self) -> None:
         """With a stub dead, Triton stays "ready" and its requests hang. Ending it fails them."""

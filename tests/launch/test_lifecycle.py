@@ -1,0 +1,182 @@
+"""`beamwright serve` on the real server, from its start to each way it can end."""
+
+import json
+import signal
+import subprocess
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from beamwright_client import Client, UnavailableError
+from tests.support.server import BEAMWRIGHT, free_ports, running_server, wait_until
+from tests.support.tiny_models import save_tiny_model
+
+CONTEXT = 65536
+ENDLESS = {"max_tokens": CONTEXT - 100, "end_id": -1}
+ENTRY_POINTS = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
+
+
+@pytest.fixture(scope="module")
+def model_flags(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / 'it\'s a "tiny" model'
+    save_tiny_model(folder, max_position_embeddings=CONTEXT)
+    return [f"--model={folder}", f"--kv-cache-tokens={4 * CONTEXT}"]
+
+
+class Footprint:
+    """What a launcher has started and made so far."""
+
+    def __init__(self, launcher):
+        self.processes = psutil.Process(launcher.pid).children(recursive=True)
+        (repository,) = {w for w in self.words() if w.startswith("--model-repository=")}
+        self.folder = Path(repository.partition("=")[2]).parent
+
+    def words(self):
+        return [word for process in self.processes for word in process.cmdline()]
+
+    def regions(self):
+        return list(Path("/dev/shm").glob(f"{self.folder.name}*"))
+
+    def leftovers(self):
+        folders = [self.folder] if self.folder.exists() else []
+        return [*filter(is_alive, self.processes), *self.regions(), *folders]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def stubs_of(launcher, model):
+    children = psutil.Process(launcher.pid).children(recursive=True)
+    return [child for child in children if f"/{model}/1/model.py" in " ".join(child.cmdline())]
+
+
+def open_stream(client, model, **fields):
+    stream = client.stream([5, 6] if model == "tensorrt_llm" else "Hi", model=model, **fields)
+    next(stream)
+    return stream
+
+
+def open_completion(server, **headers):
+    body = {"model": "tiny", "prompt": "Hi", "stream": True, **ENDLESS}
+    request = urllib.request.Request(
+        f"{server.openai_url}/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json", **headers},
+    )
+    response = urllib.request.urlopen(request, timeout=60)
+    assert response.readline().startswith(b"data:")
+    return response
+
+
+def last_event(response):
+    lines = [line for line in response if line.startswith(b"data: {")]
+    return json.loads(lines[-1].removeprefix(b"data:"))
+
+
+def test_sigterm_drains_then_cancels_and_leaves_nothing(model_flags):
+    flags = [*model_flags, "--drain-seconds=6", "--api-key=s3cret", "--served-model-name=tiny"]
+    with (
+        running_server(*flags, openai=True) as server,
+        Client(server.grpc_url) as client,
+        Client(server.http_url, protocol="http") as http_client,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        footprint = Footprint(server.process)
+        assert footprint.regions()
+        assert not any("s3cret" in word for word in footprint.words())
+        with pytest.raises(OSError, match="401"):
+            open_completion(server)
+
+        completion = pool.submit(last_event, open_completion(server, Authorization="Bearer s3cret"))
+        endless = [pool.submit(list, open_stream(client, m, **ENDLESS)) for m in ENTRY_POINTS]
+        endless.append(pool.submit(list, open_stream(http_client, "ensemble", **ENDLESS)))
+        short = open_stream(client, "ensemble", max_tokens=60, end_id=-1)
+        server.process.terminate()
+
+        assert list(short)[-1].finish_reason == "length"
+        wait_until(lambda: not server.is_ready())
+        with pytest.raises(UnavailableError):
+            client.generate("Too late", max_tokens=1)
+        assert [stream.result(60)[-1].finish_reason for stream in endless] == ["cancelled"] * 4
+        assert completion.result(60)
+        assert server.process.wait(30) == 0
+        assert footprint.leftovers() == []
+
+
+def test_a_killed_stub_fails_open_requests_and_the_launcher(model_flags):
+    with (
+        running_server(*model_flags, "--served-model-name=tiny", openai=True) as server,
+        Client(server.grpc_url) as client,
+    ):
+        footprint = Footprint(server.process)
+        streams = [open_stream(client, model, **ENDLESS) for model in ENTRY_POINTS]
+        completion = open_completion(server)
+        (core,) = stubs_of(server.process, "tensorrt_llm")
+        core.kill()
+
+        for stream in streams:
+            with pytest.raises(UnavailableError):
+                list(stream)
+        assert "error" in last_event(completion)
+        assert not server.is_ready()
+        assert server.process.wait(30) == 1
+        assert "model tensorrt_llm died" in server.log().splitlines()[-1]
+        assert footprint.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)]
+)
+def test_a_launcher_stopped_while_loading_leaves_nothing(model_flags, stop, status):
+    with subprocess.Popen([*BEAMWRIGHT, "serve", *model_flags, *port_flags()]) as launcher:
+        try:
+            wait_until(lambda: stubs_of(launcher, "tensorrt_llm"))
+            footprint = Footprint(launcher)
+            assert footprint.regions()
+            assert "openai" in footprint.words()
+        finally:
+            launcher.send_signal(stop)
+    assert launcher.returncode == status
+    wait_until(lambda: not footprint.leftovers())
+
+
+def test_an_unsupported_architecture_is_one_line(tmp_path):
+    folder = save_tiny_model(tmp_path / 'a "b" é', "mamba")
+    command = [*BEAMWRIGHT, "serve", f"--model={folder}", *port_flags()]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert finished.returncode == 1
+    assert (
+        finished.stderr == f"beamwright: Cannot serve {folder} (mamba): it has recurrent layers.\n"
+    )
+
+
+def test_the_start_is_quiet_and_its_curl_line_works(gpt2_server):
+    start = gpt2_server.log().partition("Try it:\n")
+    assert [line.split()[0] for line in start[0].splitlines() if "Downloading" not in line] == [
+        "Loading",
+        "Serving",
+        "HTTP",
+        "gRPC",
+        "Metrics",
+        "OpenAI",
+    ]
+    answer = subprocess.check_output(start[2].splitlines()[0], shell=True, timeout=60)
+    assert json.loads(answer)["text_output"].startswith("The capital of France is the capital")
+
+
+def test_the_launcher_holds_no_torch(gpt2_server):
+    libraries = Path(f"/proc/{gpt2_server.process.pid}/maps").read_text()
+    assert "libc" in libraries
+    assert "libtorch" not in libraries
+
+
+def port_flags():
+    services = ("http", "grpc", "metrics", "openai")
+    return [f"--{name}-port={port}" for name, port in zip(services, free_ports(4), strict=True)]
