@@ -29,14 +29,11 @@ class Delta:
 
 
 class PromptReader:
-    """Give it each response with `read`, then call `close`."""
-
     def __init__(self, job: Job, prompt_index: int) -> None:
         self._job = job
         self._prompt_index = prompt_index
         self._echo_tokens: list[ScoredToken] | None = None
         self._begun: set[int] = set()
-        self._beams: Result | None = None
         self._sent = _Extent()
         self.num_tokens = 0
 
@@ -48,9 +45,7 @@ class PromptReader:
             scored = self._job.echoes and self._job.wants_log_probs
             self._echo_tokens = scored_prompt(prompt, result) if scored else []
         if self._job.is_beam_search:
-            self._beams = result
-            if self._job.stream:
-                yield self._settled(result)
+            yield from self._beams(result) if result.finish_reason else [self._settled(result)]
             return
         self.num_tokens += sum(len(sequence.token_ids) for sequence in result.sequences)
         if len(result.sequences) > self._job.choices_per_prompt:
@@ -61,27 +56,21 @@ class PromptReader:
             for sequence in result.sequences:
                 yield self._delta(sequence.index, sequence, result)
 
-    def close(self) -> Iterator[Delta]:
-        if self._beams is None:
-            return
-        for rank, beam in enumerate(self._beams.sequences[: self._job.choices_per_prompt]):
+    def _beams(self, result: Result) -> Iterator[Delta]:
+        for rank, beam in enumerate(result.sequences):
             self.num_tokens += len(beam.token_ids)
-            whole = self._delta(rank, beam, self._beams)
+            whole = self._delta(rank, beam, result)
             yield _cut(whole, self._sent, _Extent.of(beam)) if rank == 0 else whole
 
     def _settled(self, result: Result) -> Delta:
-        """What all beams share. Only the first choice is sure to exist, so only it streams."""
-        beams = result.sequences
-        # An answer waits for its reasoning, which clients show first.
-        same_reasoning = all(beam.reasoning == beams[0].reasoning for beam in beams)
-        shared = _Extent(
-            text=_shared_length([beam.text for beam in beams]) if same_reasoning else 0,
-            reasoning=_shared_length([beam.reasoning for beam in beams]),
-            tokens=_shared_length([beam.token_ids for beam in beams]),
-        )
-        start, self._sent = self._sent, _Extent(*map(max, self._sent, shared))
-        delta = _cut(self._delta(0, beams[0], result), start, self._sent)
-        return replace(delta, finish_reason=None, outputs=None)
+        """What every beam shares. Only the first choice is sure to exist, so only it streams."""
+        best = result.sequences[0]
+        shared = _Extent(*result.tensors["settled_lengths"][0].tolist())
+        if shared.reasoning < len(best.reasoning):
+            # An answer waits for its reasoning, which clients show first.
+            shared = shared._replace(text=self._sent.text)
+        start, self._sent = self._sent, shared
+        return replace(_cut(self._delta(0, best, result), start, shared), outputs=None)
 
     def _delta(self, rank: int, sequence: Sequence, result: Result) -> Delta:
         job = self._job
@@ -106,19 +95,15 @@ class PromptReader:
 
 
 class _Extent(NamedTuple):
-    text: int = 0
-    reasoning: int = 0
+    """How far into a beam, in the order of the core's `settled_lengths`."""
+
     tokens: int = 0
+    reasoning: int = 0
+    text: int = 0
 
     @classmethod
     def of(cls, beam: Sequence) -> "_Extent":
-        return cls(len(beam.text), len(beam.reasoning), len(beam.token_ids))
-
-
-def _shared_length(rows: list[Any]) -> int:
-    """What the first and the last in sorted order share, all of them share."""
-    first, last = min(rows), max(rows)
-    return next((i for i, item in enumerate(first) if item != last[i]), len(first))
+        return cls(len(beam.token_ids), len(beam.reasoning), len(beam.text))
 
 
 def _cut(whole: Delta, start: _Extent, end: _Extent) -> Delta:

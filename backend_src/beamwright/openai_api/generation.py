@@ -64,5 +64,3 @@ class Generation:
         else:
             for delta in reader.read(await self._client.generate(prompt, **self._job.fields)):
                 yield delta
-        for delta in reader.close():
-            yield delta

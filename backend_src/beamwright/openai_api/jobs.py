@@ -170,7 +170,7 @@ def _job(
 
     fields = {name: getattr(sampling, name) for name in given if name != "stream"}
     fields |= {"num_return_sequences": drawn, "exclude_input_in_output": True}
-    if drawn > sampling.num_sequences and not sampling.is_beam_search:
+    if drawn > sampling.num_sequences:
         fields["return_log_probs"] = True
     if echo and top_log_probs is not None:
         fields["return_prompt_log_probs"] = True

@@ -70,8 +70,7 @@ def sequences_to_draw(body: Body, sampling: SamplingConfig) -> int:
             )
         if body.best_of not in (None, 1, sampling.widest_beam):
             raise InvalidRequestError.for_field("best_of", body.best_of, "the beam width")
-        # Text is settled once every beam has it, so a stream has to see them all.
-        return sampling.widest_beam if sampling.stream else wanted
+        return wanted
     drawn = body.best_of or wanted
     if drawn < wanted:
         raise InvalidRequestError.for_field("best_of", drawn, f"at least n, {wanted}")
