@@ -1,0 +1,35 @@
+import pytest
+
+from beamwright import LLM
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle(tiny_folder):
+    return Oracle(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    with LLM(tiny_folder, dtype="float32", kv_cache_tokens=8192, max_batch_size=64) as llm:
+        yield llm
+
+
+@pytest.fixture
+def start_tiny(tiny_folder):
+    """Starts further engines, which end with the test."""
+    started = []
+
+    def start(model=tiny_folder, **settings):
+        started.append(LLM(model, **{"dtype": "float32", "kv_cache_tokens": 2048, **settings}))
+        return started[-1]
+
+    yield start
+    for llm in started:
+        llm.close()
