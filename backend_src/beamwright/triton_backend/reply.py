@@ -13,11 +13,12 @@ import triton_python_backend_utils as pb_utils
 from beamwright import errors
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# By name, since Triton adds its classes to pb_utils only after it has imported the model.
 _CODES = {
-    errors.InvalidRequestError: pb_utils.TritonError.INVALID_ARG,
-    errors.OverloadedError: pb_utils.TritonError.UNAVAILABLE,
-    errors.EngineStoppedError: pb_utils.TritonError.UNAVAILABLE,
-    errors.RequestTimeoutError: pb_utils.TritonError.UNAVAILABLE,
+    errors.InvalidRequestError: "INVALID_ARG",
+    errors.OverloadedError: "UNAVAILABLE",
+    errors.EngineStoppedError: "UNAVAILABLE",
+    errors.RequestTimeoutError: "UNAVAILABLE",
 }
 _LARGE_RESPONSE_BYTES = 2**20
 
@@ -64,7 +65,7 @@ class Reply:
         if not isinstance(error, errors.BeamwrightError):
             pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
             message = f"The server failed on this request: {error!r}"
-        code = _CODES.get(type(error), pb_utils.TritonError.INTERNAL)
+        code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
         failure = pb_utils.TritonError(
             message, error.code if isinstance(error, CalleeError) else code
         )

@@ -9,7 +9,7 @@ import numpy as np
 from beamwright import field_checks as checks
 from beamwright.engine_config import DEFAULT_MODEL
 from beamwright.errors import InvalidRequestError
-from beamwright.text.tokenizer import Tokenizer
+from beamwright.text.tokenizer import Tokenizer, keep_torch_out
 from beamwright.triton_backend import arrays
 from beamwright.triton_backend.parameters import read_parameters
 from beamwright.triton_backend.request_decoding import Inputs, naming_row
@@ -22,6 +22,7 @@ def load_tokenizer(model_config: Mapping[str, Any], switch: str) -> tuple[Tokeni
     """Also reads the model's one switch for special tokens, which is on by default."""
     kinds = {"tokenizer_dir": str, "trust_remote_code": bool, switch: bool}
     parameters = read_parameters(model_config, kinds)
+    keep_torch_out()
     tokenizer = Tokenizer.load(
         parameters.get("tokenizer_dir", DEFAULT_MODEL), parameters.get("trust_remote_code", False)
     )
