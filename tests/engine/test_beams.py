@@ -20,7 +20,7 @@ SCORED = {"return_log_probs": True, "end_id": -1}
 def random_request(rng, oracle):
     prompt = rng.choices(range(1, 200), k=rng.randint(1, 40))
     likely = [t for beam, _ in oracle.generate(prompt, max_tokens=6, beam_width=3) for t in beam]
-    end_id, other_end, *banned = rng.sample(sorted(set(likely)), 4)
+    end_id, other_end, banned = rng.sample(sorted({*likely, 200, 201}), 3)
     options = {
         "stop_token_ids": [other_end],
         "repetition_penalty": rng.choice([0.8, 1.4]),
@@ -29,7 +29,7 @@ def random_request(rng, oracle):
         "prompt_ignore_length": rng.randint(0, 50),
         "no_repeat_ngram_size": rng.randint(1, 3),
         "min_tokens": rng.randint(1, 5),
-        "bad_words_list": [banned[:1], likely[1:3]],
+        "bad_words_list": [[banned], likely[1:3]],
     }
     fields = {name: value for name, value in options.items() if rng.random() < 0.4}
     if rng.random() < 0.5:
@@ -85,7 +85,7 @@ def plain_search(oracle, widths, rate):
     ("fields", "widths"),
     [
         ({"beam_width": 4, "beam_search_diversity_rate": 2.0}, [4] * 5),
-        ({"beam_width_array": [1, 6, 2, 3]}, [1, 6, 2, 3, 3]),
+        ({"beam_width_array": [6, 2, 1, 1, 3]}, [6, 2, 1, 1, 3]),
     ],
 )
 def test_diversity_and_varying_widths_equal_a_plain_search(tiny, tiny_oracle, fields, widths):

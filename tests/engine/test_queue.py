@@ -3,9 +3,11 @@
 import gc
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 
 from beamwright.decoding.hypothesis import Hypothesis
 from beamwright.errors import (
@@ -143,12 +145,12 @@ def assert_fails_alone(llm, message, prompt, **fields):
 
 
 @pytest.mark.parametrize("kind", [{}, {"top_p": 0.9}, {"beam_width": 2}])
-def test_nan_logits_fail_one_request(start_tiny, tiny_oracle, kind):
-    llm, unused = start_tiny(), VOCAB_SIZE - 1
-    embedding = tiny_oracle.model.get_input_embeddings().weight.detach().clone()
-    embedding[unused] = np.nan
-    llm.update_weights({"model.embed_tokens.weight": embedding})
-    assert_fails_alone(llm, "NaN", [1, unused, 2], **kind)
+def test_nan_logits_fail_one_request(start_tiny, tmp_path, kind):
+    unused, checkpoint = VOCAB_SIZE - 1, f"{save_tiny_model(tmp_path)}/model.safetensors"
+    weights = safetensors.torch.load(Path(checkpoint).read_bytes())
+    weights["model.embed_tokens.weight"][unused] = np.nan
+    safetensors.torch.save_file(weights, checkpoint)
+    assert_fails_alone(start_tiny(tmp_path), "NaN", [1, unused, 2], **kind)
 
 
 @pytest.mark.parametrize("method", ["banned_tokens", "append"])

@@ -83,7 +83,7 @@ def _compile_instead_of_launching(capability):
 
 
 def _other_batches(arguments):
-    """Other sizes, and small inputs off their alignment. Nothing runs, so values do not matter."""
+    """Other sizes, and slices off their alignment. Nothing runs, so values do not matter."""
     return [[_resize(argument, size) for argument in arguments] for size in (1, 16, 33)]
 
 
@@ -101,7 +101,8 @@ def _resize(value, size):
     if isinstance(value, torch.Tensor) and value.ndim == 1 and len(value) <= 5:
         return value.new_zeros(size + 2)[1:]
     if isinstance(value, torch.Tensor) and value.ndim in (2, 3):
-        return value.new_empty(size, *value.shape[1:])
+        is_logits = value.dtype == torch.float32
+        return value.new_empty(size + is_logits, *value.shape[1:])[is_logits:]
     return size if isinstance(value, int) else value
 
 

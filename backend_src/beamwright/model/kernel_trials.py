@@ -67,7 +67,7 @@ def _decoding_trials(logits: Tensor, generator: torch.Generator) -> Iterator[Tri
     yield "apply_penalties", (logits, _int32(0, 1, 1, 2, 3), tokens, _int32(2, 0, 1), penalties)
     masks = torch.randint(-(2**31), 2**31, (2, math.ceil(vocab / 32)), generator=generator)
     yield "apply_masks", (logits, _int32(3, 1), masks.int())
-    filters = (_int32(50, 0, 40, 0), _float32(1, 0.9, 0.8, 1), _float32(0, 0, 0, 0.05))
+    filters = (_int32(7, 0, 40, 0), _float32(1, 0.9, 0.8, 1), _float32(0, 0, 0, 0.05))
     yield "find_cutoffs", (logits, _float32(1, 0.8, 1.5, 1), *filters)
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,), generator=generator)
     yield "draw", (logits, _float32(0, 0.8, 5, 1), _float32(0, 0, 1, -math.inf), keys)

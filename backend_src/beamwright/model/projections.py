@@ -11,7 +11,6 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from beamwright.kernels.interface import ModelKernels
-from beamwright.model.plain_linear import PlainLinear
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,7 @@ class Projection(nn.Module):
         weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
         biases = [layer.bias.data for layer in layers if layer.bias is not None]
         self.bias = torch.cat(biases) if biases else None
-        self.linear: Any = kernels.prepare_linear(weight, self.bias)
-        if not hasattr(self.linear, "assign"):
-            self.linear = PlainLinear(weight, self.bias)
+        self.linear = kernels.prepare_linear(weight, self.bias)
         self.out_features, self.in_features = weight.shape
         self.device, self.dtype = weight.device, weight.dtype
         edges = accumulate(map(len, weights), initial=0)

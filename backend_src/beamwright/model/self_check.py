@@ -7,24 +7,57 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE
+from beamwright.engine_config import BLOCK_SIZE, EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.kernels import reference
 from beamwright.kernels.interface import Kernels
-from beamwright.model.graphs import DecodeGraphs
+from beamwright.model.graphs import DecodeGraphs, capture_graphs
 from beamwright.model.kernel_trials import ModelShape, Trial, all_trials, copy_to
 from beamwright.scheduling.step_plan import StepPlan
 
+if TYPE_CHECKING:
+    from beamwright.model.runner import ModelRunner
+
+_GPU_SET = "beamwright.kernels.gpu"
 _KERNEL_ADVICE = "Start with --kernels reference to serve without the GPU kernels."
 _GRAPH_ADVICE = "Start with --no-cuda-graphs, or with --kernels reference."
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _PROMPT_LENGTH = 300
+
+
+def warm_up_gpu(
+    runner: "ModelRunner", config: EngineConfig, mlp_width: int | None
+) -> DecodeGraphs | None:
+    """Checks the kernels, then captures and checks the graphs. Other kernel sets need neither."""
+    if getattr(runner.kernels, "__name__", None) != _GPU_SET:
+        return None
+    shape = ModelShape(
+        layers=runner.layers,
+        vocab_size=runner.vocab_size,
+        hidden_size=runner.hidden_size,
+        dtype=runner.dtype,
+        gated_width=mlp_width,
+    )
+    check_kernels(runner.kernels, shape, runner.device)
+    if not config.cuda_graphs:
+        return None
+    network, cache = runner.network, runner.cache
+    graphs = capture_graphs(
+        lambda step: network(step, cache),
+        runner.device,
+        max_batch_size=config.max_batch_size,
+        max_seq_len=runner.max_seq_len,
+        vocab_size=runner.vocab_size,
+    )
+    if graphs:
+        check_graphs(graphs, runner.forward, cache.tensor)
+    return graphs
 
 
 @torch.inference_mode()

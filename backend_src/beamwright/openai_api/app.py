@@ -14,7 +14,7 @@ from beamwright.openai_api.backend import Backend
 from beamwright.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice
 from beamwright.openai_api.errors import ApiError
 from beamwright.openai_api.jobs import Job, chat_job, completion_job
-from beamwright.openai_api.limits import MAX_BODY_BYTES
+from beamwright.openai_api.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 from beamwright.openai_api.reply import Reply
 from beamwright.openai_api.schemas import AnyBody, ChatBody, CompletionBody, JsonObject, parse_body
 from beamwright.openai_api.served_model import ServedModel
@@ -70,22 +70,23 @@ async def _reply(
     plan: Callable[[AnyBody, ServedModel], Job],
     writer: type[ChoiceWriter],
 ) -> Response:
-    raw = await _read_body(request)
     backend: Backend = request.app.state.backend
     model = backend.model
+    has_images = model.takes_images and kind is ChatBody
+    raw = await _read_body(request, MAX_BODY_BYTES_WITH_IMAGES if has_images else MAX_BODY_BYTES)
     job = await run_in_threadpool(lambda: plan(parse_body(kind, raw), model))
     return Reply(backend.client, job, writer, model.tokenizer)
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"The body is larger than the limit of {limit} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
+            if len(body) > limit:
                 raise too_large
     except ClientDisconnect:
         raise ApiError(400, "The connection closed before the body was whole.") from None

@@ -3,11 +3,13 @@
 import asyncio
 
 from beamwright.openai_api.errors import ApiError
-from beamwright.openai_api.served_model import ServedModel
+from beamwright.openai_api.served_model import CORE_MODEL, ServedModel
 from beamwright.openai_api.settings import OpenAISettings
-from beamwright_client import AsyncClient, UnavailableError
+from beamwright_client import AsyncClient, ClientError
 
-CORE_MODEL = "tensorrt_llm"
+_ENGINES_BY_ENTRY_POINT = {CORE_MODEL: CORE_MODEL, "disaggregated_serving_bls": "context"}
+"""The models that take token ids, each with the one whose config names the tokenizer."""
+_IMAGE_ENCODER = "multimodal_encoders"
 _POLL_SECONDS = 0.2
 
 
@@ -25,21 +27,31 @@ class Backend:
 
     async def connect(self) -> None:
         """Waits for Triton for as long as it takes, then loads its model's tokenizer."""
-        while (parameters := await self._core_parameters()) is None:
+        while (model := await self._find_model()) is None:
             await asyncio.sleep(_POLL_SECONDS)
-        self._model = await asyncio.to_thread(ServedModel.load, self._settings, parameters)
+        self._model = model
 
     async def check_health(self) -> None:
-        if self._model is None or not await self.client.is_ready():
+        if await self._parameters_of(self.model.entry_point) is None:
             raise self._not_ready()
 
-    async def _core_parameters(self) -> dict[str, str] | None:
-        try:
-            if await self.client.is_ready():
-                return await self.client.model_parameters(CORE_MODEL)
-        except UnavailableError:
-            pass
+    async def _find_model(self) -> ServedModel | None:
+        for entry_point, engine in _ENGINES_BY_ENTRY_POINT.items():
+            if (parameters := await self._parameters_of(engine)) is not None:
+                takes_images = await self._parameters_of(_IMAGE_ENCODER) is not None
+                return await asyncio.to_thread(
+                    ServedModel.load, self._settings, parameters, entry_point, takes_images
+                )
         return None
+
+    async def _parameters_of(self, name: str) -> dict[str, str] | None:
+        """None unless Triton is ready and has that model."""
+        try:
+            return (
+                await self.client.model_parameters(name) if await self.client.is_ready() else None
+            )
+        except ClientError:
+            return None
 
     def _not_ready(self) -> ApiError:
         url = self._settings.triton_url

@@ -17,6 +17,8 @@ from beamwright.openai_api.schemas import JsonObject
 from beamwright.openai_api.tool_calls import OPENING_TAG
 from beamwright.text.tokenizer import Tokenizer
 
+_PROBE = "A first question"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
@@ -46,6 +48,10 @@ class ChatTemplate:
         }
         # A special token gives no text, so a call that opens with one could not be seen.
         self.knows_call_tags = OPENING_TAG in source and OPENING_TAG not in tokenizer.special_tokens
+        self.needs_parts = not self._shows(_PROBE) and self._shows(
+            [{"type": "text", "text": _PROBE}]
+        )
+        """Many vision models' templates read only a list of parts, and drop a plain text."""
 
     def words(self, with_tools: bool) -> frozenset[str]:
         """The variables, keys and roles that the template's code mentions."""
@@ -79,6 +85,13 @@ class ChatTemplate:
         history = self._render(conversation, add_generation_prompt=False)
         marker = reasoning_end.strip() or reasoning_end
         return prompt.count(marker) > history.count(marker) or prompt.rstrip().endswith(marker)
+
+    def _shows(self, content: str | list[JsonObject]) -> bool:
+        messages = [{"role": "user", "content": content}]
+        try:
+            return _PROBE in self._render(Conversation(messages=messages, tools=None, variables={}))
+        except InvalidRequestError:
+            return False
 
     def _source(self, with_tools: bool) -> str:
         # A model may have a second template for conversations with tools.

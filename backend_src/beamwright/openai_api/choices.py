@@ -54,6 +54,7 @@ class ChatChoice:
         self._wants_log_probs = job.wants_log_probs
         self._calls = ToolCallReader(job.calls_come_first) if job.may_call_tools else None
         self._begun = False
+        self._opening, self._held_reasoning = job.reasoning_opening, ""
 
     def whole(self, delta: Delta) -> JsonObject:
         parts = self._message_parts(delta)
@@ -78,11 +79,19 @@ class ChatChoice:
         if self._calls:
             content, pieces = self._calls.read(delta.text, last=delta.finish_reason is not None)
         parts = {
-            "reasoning_content": delta.reasoning,
+            "reasoning_content": self._without_opening(delta),
             "content": delta.echo + content,
             "tool_calls": [_call(piece) for piece in pieces],
         }
         return {name: value for name, value in parts.items() if value}
+
+    def _without_opening(self, delta: Delta) -> str:
+        reasoning = self._held_reasoning + delta.reasoning
+        if self._opening.startswith(reasoning) and not (delta.text or delta.finish_reason):
+            self._held_reasoning = reasoning
+            return ""
+        opening, self._opening, self._held_reasoning = self._opening, "", ""
+        return reasoning.removeprefix(opening)
 
     def _choice(self, delta: Delta) -> JsonObject:
         choice = _choice(delta)

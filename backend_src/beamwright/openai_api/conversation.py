@@ -1,53 +1,68 @@
 """OpenAI's messages and tools, as the plain data that chat templates read."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 
 from pydantic_core import from_json
 
 from beamwright.errors import InvalidRequestError
-from beamwright.openai_api.schemas import ContentPart, JsonObject, Message, Tool, ToolCall
+from beamwright.openai_api.chat_template import ChatTemplate, Conversation
+from beamwright.openai_api.sampling import Keywords
+from beamwright.openai_api.schemas import ChatBody, ImagePart, JsonObject, Message, ToolCall
 from beamwright.openai_api.tool_calls import write_call
 
+_Content = list[str | ImagePart]
+"""A message's content while it is put together here: lines of text, and images."""
 
-def template_messages(
-    messages: Sequence[Message], known_words: Collection[str]
-) -> list[JsonObject]:
+
+def conversation_of(body: ChatBody, template: ChatTemplate, shows_tools: bool) -> Conversation:
     """What a template has no word for is put in terms it has, since it would be dropped."""
-    converted = [_convert(message) for message in messages]
-    for message in converted:
-        if message["role"] == "developer" and "developer" not in known_words:
-            message["role"] = "system"
-    return converted if "tool_calls" in known_words else _with_calls_as_text(converted)
+    words = template.words(shows_tools)
+    messages = [_convert(message, "developer" in words) for message in body.messages]
+    if "tool_calls" not in words:
+        messages = _with_calls_as_text(messages)
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools] if shows_tools else None
+    if tools and "tools" not in words:
+        # In the first message, since not every template takes a system message.
+        listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        messages[0]["content"][:0] = ["You can call these functions:", *listed, ""]
+        tools = None
+    for message in messages:
+        message["content"] = _written(message["content"], template.needs_parts)
+    variables = Keywords(body.chat_template_kwargs)
+    variables.set_from("reasoning_effort", reasoning_effort=body.reasoning_effort)
+    return Conversation(messages=messages, tools=tools, variables=variables)
 
 
-def template_tools(tools: Sequence[Tool]) -> list[JsonObject]:
-    return [tool.model_dump(exclude_none=True) for tool in tools]
+def image_urls(messages: Sequence[Message]) -> list[str]:
+    parts = (part for message in messages for part in message.content)
+    return [part.image_url.url for part in parts if isinstance(part, ImagePart)]
 
 
-def with_tools_as_text(messages: list[JsonObject], tools: list[JsonObject]) -> list[JsonObject]:
-    """Lists the tools in the first message: not every template takes a system message."""
-    lines = [
-        "You can call these functions:",
-        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        "",
-        messages[0]["content"],
-    ]
-    return [{**messages[0], "content": "\n".join(lines)}, *messages[1:]]
-
-
-def _convert(message: Message) -> JsonObject:
+def _convert(message: Message, knows_developer: bool) -> JsonObject:
     converted = message.model_dump(
         include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True
     )
-    converted["content"] = _content(message.content) or message.refusal or ""
+    if message.role == "developer" and not knows_developer:
+        converted["role"] = "system"
+    content = [part if isinstance(part, ImagePart) else part.text for part in message.content]
+    converted["content"] = content or [message.refusal or ""]
     if message.tool_calls:
         converted["tool_calls"] = [_convert_call(call) for call in message.tool_calls]
     return converted
 
 
-def _content(parts: Sequence[ContentPart]) -> str:
-    return "\n".join(part.text for part in parts)
+def _written(content: _Content, as_parts: bool) -> str | list[JsonObject]:
+    parts: list[JsonObject] = []
+    for is_text, run in groupby(content, lambda piece: isinstance(piece, str)):
+        if is_text:
+            parts.append({"type": "text", "text": "\n".join(map(str, run))})
+        else:
+            parts.extend({"type": "image"} for _ in run)
+    if as_parts or {"type": "image"} in parts:
+        return parts
+    return "".join(part["text"] for part in parts)
 
 
 def _convert_call(call: ToolCall) -> JsonObject:
@@ -63,18 +78,19 @@ def _convert_call(call: ToolCall) -> JsonObject:
 
 
 def _with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
-    turns: list[tuple[JsonObject, list[str]]] = []
+    turns: list[JsonObject] = []
     after_result = False
     for message in messages:
-        calls = [write_call(**call["function"]) for call in message.pop("tool_calls", ())]
-        texts = [message["content"], *calls]
+        if calls := [write_call(**call["function"]) for call in message.pop("tool_calls", ())]:
+            message["content"] = [*filter(None, message["content"]), *calls]
         is_result = message["role"] == "tool"
         if is_result:
-            message, texts = {"role": "user"}, ["<tool_response>", *texts, "</tool_response>"]
+            content = ["<tool_response>", *message["content"], "</tool_response>"]
+            message = {"role": "user", "content": content}
         # Some templates insist that turns alternate, so what follows a result joins its turn.
         if after_result and message["role"] == "user":
-            turns[-1][1].extend(texts)
+            turns[-1]["content"] += message["content"]
         else:
-            turns.append((message, texts))
+            turns.append(message)
         after_result = is_result
-    return [{**message, "content": "\n".join(filter(None, texts))} for message, texts in turns]
+    return turns

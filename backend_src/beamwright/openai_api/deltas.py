@@ -36,10 +36,12 @@ class PromptReader:
         self._begun: set[int] = set()
         self._sent = _Extent()
         self.num_tokens = 0
+        self.num_prompt_tokens = 0
 
     def read(self, result: Result) -> Iterator[Delta]:
         if any(sequence.finish_reason == "cancelled" for sequence in result.sequences):
             raise ApiError(503, "The server is shutting down, and cut this request short.")
+        self.num_prompt_tokens = result.num_input_tokens
         if self._echo_tokens is None:
             prompt = self._job.prompts[self._prompt_index]
             scored = self._job.echoes and self._job.wants_log_probs

@@ -18,7 +18,7 @@ class Generation:
 
     @property
     def usage(self) -> dict[str, int]:
-        prompt_tokens = sum(map(len, self._job.prompts))
+        prompt_tokens = sum(reader.num_prompt_tokens for reader in self._readers)
         generated = 0 if self._job.scores_only else sum(r.num_tokens for r in self._readers)
         return {
             "prompt_tokens": prompt_tokens,
@@ -56,11 +56,12 @@ class Generation:
             await asyncio.wait(workers)
 
     async def _run(self, prompt: list[int], reader: PromptReader) -> AsyncGenerator[Delta, None]:
+        arguments = {"model": self._job.entry_point, **self._job.fields}
         if self._job.stream:
-            async with aclosing(self._client.stream(prompt, **self._job.fields)) as results:
+            async with aclosing(self._client.stream(prompt, **arguments)) as results:
                 async for result in results:
                     for delta in reader.read(result):
                         yield delta
         else:
-            for delta in reader.read(await self._client.generate(prompt, **self._job.fields)):
+            for delta in reader.read(await self._client.generate(prompt, **arguments)):
                 yield delta

@@ -1,5 +1,6 @@
 """What to ask of Triton for a body. Tokenizing makes this slow: keep it off the event loop."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,8 +8,7 @@ from beamwright.errors import InvalidRequestError
 from beamwright.field_checks import INT32_MAX, flag
 from beamwright.limits import MAX_PROMPT_BYTES
 from beamwright.openai_api import guides, limits, tool_calls
-from beamwright.openai_api.chat_template import ChatTemplate, Conversation
-from beamwright.openai_api.conversation import template_messages, template_tools, with_tools_as_text
+from beamwright.openai_api.conversation import conversation_of, image_urls
 from beamwright.openai_api.sampling import (
     Keywords,
     keywords_of,
@@ -16,7 +16,7 @@ from beamwright.openai_api.sampling import (
     with_openai_defaults,
 )
 from beamwright.openai_api.schemas import Body, ChatBody, CompletionBody
-from beamwright.openai_api.served_model import ServedModel
+from beamwright.openai_api.served_model import IMAGE_ENTRY_POINT, ServedModel
 from beamwright.sampling_config import SamplingConfig
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -25,9 +25,11 @@ DEFAULT_COMPLETION_TOKENS = 16
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model_name: str
+    entry_point: str
+    """The Triton model that takes the prompts."""
     prompts: list[list[int]]
     fields: dict[str, Any]
-    """Sent to the core with each prompt."""
+    """Sent with each prompt."""
     stream: bool
     is_beam_search: bool
     choices_per_prompt: int
@@ -41,6 +43,8 @@ class Job:
     """The core must generate a token, but the caller asked for none."""
     may_call_tools: bool = False
     calls_come_first: bool = False
+    reasoning_opening: str = ""
+    """A tag that the model may start its reasoning with, and that is no part of it."""
 
 
 def completion_job(body: CompletionBody, model: ServedModel) -> Job:
@@ -89,13 +93,20 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
 
     # A model that cannot be kept from writing calls in its own way is not shown the tools.
     shows_tools = may_call or (use is not None and template.knows_call_tags)
-    conversation = _conversation(body, template, shows_tools)
+    conversation = conversation_of(body, template, shows_tools)
     prompt = template.encode(conversation)
     if model.reasoning_end:
         closed = template.closes_reasoning(conversation, model.reasoning_end)
         _set_trigger(keywords, None if closed else model.reasoning_end)
     job = _job(body, model, keywords, [prompt], (body.top_logprobs or 0) if body.logprobs else None)
-    return replace(job, may_call_tools=may_call, calls_come_first=answer is not None)
+    if urls := image_urls(body.messages):
+        job = _with_images(job, urls, model)
+    return replace(
+        job,
+        may_call_tools=may_call,
+        calls_come_first=answer is not None,
+        reasoning_opening=_opening_tag(job.fields.get("guidance_start_text")),
+    )
 
 
 def _shared_keywords(body: Body, model: ServedModel) -> Keywords:
@@ -128,15 +139,25 @@ def _is_token_ids(entry: Any) -> bool:
     )
 
 
-def _conversation(body: ChatBody, template: ChatTemplate, shows_tools: bool) -> Conversation:
-    words = template.words(shows_tools)
-    messages = template_messages(body.messages, words)
-    tools = template_tools(body.tools) if shows_tools else None
-    if tools and "tools" not in words:
-        messages, tools = with_tools_as_text(messages, tools), None
-    variables = Keywords(body.chat_template_kwargs)
-    variables.set_from("reasoning_effort", reasoning_effort=body.reasoning_effort)
-    return Conversation(messages=messages, tools=tools, variables=variables)
+def _with_images(job: Job, urls: list[str], model: ServedModel) -> Job:
+    """Triton checks the URLs, and widens each image's one token in the prompt to its own many."""
+    if not model.takes_images:
+        raise InvalidRequestError(
+            "messages holds an image_url part, but this server takes no images. "
+            "That needs a vision model and --pipeline multimodal."
+        )
+    if job.fields.get("return_context_logits"):
+        raise InvalidRequestError(
+            "return_context_logits with an image gives more numbers than a JSON reply holds."
+        )
+    fields = job.fields | {"image_url_input": urls}
+    return replace(job, entry_point=IMAGE_ENTRY_POINT, fields=fields)
+
+
+def _opening_tag(trigger: str | None) -> str:
+    """`<think>` for `</think>`."""
+    closing = re.fullmatch(r"\s*([<\[])/(\S+)\s*", trigger or "")
+    return "".join(closing.groups()) if closing else ""
 
 
 def _set_trigger(keywords: Keywords, trigger: str | None) -> None:
@@ -176,6 +197,7 @@ def _job(
         fields["return_prompt_log_probs"] = True
     return Job(
         model_name=body.model or model.name,
+        entry_point=model.entry_point,
         prompts=prompts,
         fields=fields,
         stream=sampling.stream,

@@ -1,6 +1,10 @@
 """Bounds on one HTTP request, each well above real use. docs/openai.md lists them."""
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 80 * 2**20
+"""Of a chat, on a server that takes images."""
+STALL_SECONDS = 120
+"""A caller who reads nothing for this long loses the connection, and what waited for it."""
 MAX_CHOICES = 2048
 """Prompts times the sequences drawn for each."""
 MAX_MESSAGES = 8192

@@ -102,9 +102,10 @@ class CompletionLogProbs:
         if token.log_prob is None:
             return None
         top: dict[str, float] = {}
-        for token_id, log_prob in [*token.alternatives, (token.id, token.log_prob)]:
+        for token_id, log_prob in token.alternatives:
             top.setdefault(self._name_of(token_id), log_prob)
-        return top
+        # Harnesses tell a greedy token by whether its own value equals the best here, bit for bit.
+        return top | {self._name_of(token.id): token.log_prob}
 
     def _name_of(self, token_id: int) -> str:
         return _name(self._tokenizer.token_bytes(token_id))

@@ -63,7 +63,19 @@ class RefusalPart(Schema):
     text: str = Field(alias="refusal")
 
 
-ContentPart = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+class ImageSource(Schema):
+    url: str = Field(min_length=1)
+    detail: Literal["auto", "high"] = "auto"
+    """The model's own processor sizes every image, so there is no "low"."""
+
+
+class ImagePart(Schema):
+    bookkeeping = TextPart.bookkeeping
+    type: Literal["image_url"]
+    image_url: ImageSource
+
+
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 def _text_as_parts(content: Any) -> Any:

@@ -11,10 +11,16 @@ from beamwright.openai_api.errors import ApiError
 from beamwright.openai_api.settings import OpenAISettings
 from beamwright.text.tokenizer import Tokenizer
 
+CORE_MODEL = "tensorrt_llm"
+IMAGE_ENTRY_POINT = "tensorrt_llm_bls"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
     name: str
+    entry_point: str
+    """The Triton model that takes token ids."""
+    takes_images: bool
     adapters: tuple[str, ...]
     tokenizer: Tokenizer
     template: ChatTemplate | None
@@ -22,15 +28,25 @@ class ServedModel:
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def load(cls, settings: OpenAISettings, core_parameters: Mapping[str, str]) -> "ServedModel":
+    def load(
+        cls,
+        settings: OpenAISettings,
+        core_parameters: Mapping[str, str],
+        entry_point: str = CORE_MODEL,
+        takes_images: bool = False,
+    ) -> "ServedModel":
         source = settings.tokenizer or core_parameters.get("tokenizer_dir")
         if not source:
             raise ConfigError("Triton's core model names no tokenizer_dir. Give --tokenizer.")
         # Whether to run a model's code on this machine is not for the remote server to say.
         tokenizer = Tokenizer.load(source, settings.trust_remote_code)
         tokenizer.token_bytes(0)  # Builds the table of tokens now, not during a request.
+        if takes_images and (template := _processors_template(source)):
+            tokenizer.pretrained.chat_template = template
         return cls(
             name=settings.served_model_name or core_parameters.get("tokenizer_dir") or source,
+            entry_point=entry_point,
+            takes_images=takes_images,
             adapters=tuple(json.loads(core_parameters.get("loras") or "{}")),
             tokenizer=tokenizer,
             template=ChatTemplate(tokenizer) if tokenizer.pretrained.chat_template else None,
@@ -53,3 +69,10 @@ class ServedModel:
                 code="model_not_found",
             )
         return None
+
+
+def _processors_template(source: str) -> str | dict[str, str] | None:
+    """A vision model may keep its template in a file that its tokenizer does not read."""
+    from transformers.processing_utils import ProcessorMixin
+
+    return ProcessorMixin.get_processor_dict(source)[0].get("chat_template")

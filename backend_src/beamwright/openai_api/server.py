@@ -9,6 +9,7 @@ import uvicorn
 from beamwright.errors import ConfigError
 from beamwright.openai_api.app import create_app
 from beamwright.openai_api.backend import Backend
+from beamwright.openai_api.limits import STALL_SECONDS
 from beamwright.openai_api.settings import OpenAISettings
 from beamwright.text.tokenizer import keep_torch_out
 
@@ -32,6 +33,8 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"The OpenAI routes cannot use port {port} on {host}: {error}") from error
     # Connections inherit this. Without it, a small write can wait 40 ms for the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux has it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
     return listener
 
 

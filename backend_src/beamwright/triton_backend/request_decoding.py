@@ -86,6 +86,12 @@ def _sampling(row: Inputs) -> SamplingConfig:
         wanted = row["output_log_probs"].item()
         if spelled.setdefault("return_log_probs", wanted) != wanted:
             raise InvalidRequestError("output_log_probs and return_log_probs must agree.")
+    if np.size(row.get("image_embeddings", ())):  # Only the multimodal pipeline declares it.
+        if spelled.get("prompt_vocab_size") or np.size(spelled.get("prompt_embedding_table", ())):
+            raise InvalidRequestError(
+                "Give images or prompt_embedding_table with prompt_vocab_size, not both."
+            )
+        spelled |= {"prompt_embedding_table": row["image_embeddings"], "prompt_vocab_size": None}
     return SamplingConfig(**fields.keywords_from(spelled))
 
 

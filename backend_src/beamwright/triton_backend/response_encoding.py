@@ -33,6 +33,8 @@ class RowEncoder:
             response = self._sequences(sequences) | self._numbers(output, sequences)
             if self._sampling.return_log_probs:
                 response |= self._log_probs(sequences, output.is_beam_search)
+            if output.settled is not None:
+                response["settled_lengths"] = np.array([output.settled], np.int32)
             if output.prompt is not None and position == 0:
                 response |= _prompt_tensors(output.prompt)
             yield response

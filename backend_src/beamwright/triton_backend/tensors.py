@@ -66,6 +66,9 @@ RESULT_OUTPUTS = (
     TensorSpec("sequence_length", "INT32", LIST, "`[1, W]`. The lengths of those rows."),
     TensorSpec("batch_index", "INT32", SCALAR, "The row of the request that this answers."),
     TensorSpec("sequence_index", "INT32", SCALAR, "Which of that row's sequences this is."),
+    TensorSpec("settled_lengths", "INT32", (3,),
+               "`[1, 3]`, in a beam stream before its end. The tokens, and the characters of "
+               "reasoning and of text, that can no longer change."),
     TensorSpec("output_log_probs", "FP32", MATRIX,
                "`[1, W, generated]`, padded with 0. The model's own, before any control."),
     TensorSpec("cum_log_probs", "FP32", LIST,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,33 +10,47 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_ALIGNMENT = 16
 
-def kernel(*, vectorized: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`, specialised on its constants and on the `vectorized` arguments alone.
 
-    Left to itself, Triton compiles again whenever an integer is 1 or a multiple of 16, or a
-    pointer changes alignment. That would stall a running batch for seconds.
+class Kernel:
+    """A function with two variants: one for when all its `vectorized` arguments are aligned.
+
+    Left to itself, Triton compiles again whenever any integer is 1 or a multiple of 16, or any
+    pointer changes alignment, as a slice of logits may. That would stall a batch for seconds.
     """
 
-    def decorate(function: Callable[..., None]) -> Any:
-        varying = [
-            name
-            for name, parameter in inspect.signature(function).parameters.items()
-            if parameter.annotation is not tl.constexpr and name not in vectorized
-        ]
-        return triton.jit(function, do_not_specialize=varying)
+    def __init__(self, function: Callable[..., None], vectorized: tuple[str, ...]) -> None:
+        parameters = inspect.signature(function).parameters
+        varying = [name for name, each in parameters.items() if each.annotation is not tl.constexpr]
+        self._places = [list(parameters).index(name) for name in vectorized]
+        self._general = triton.jit(function, do_not_specialize=varying)
+        self._aligned = triton.jit(
+            function, do_not_specialize=[name for name in varying if name not in vectorized]
+        )
 
-    return decorate
+    def variant_for(self, arguments: tuple[Any, ...]) -> Any:
+        is_aligned = all(_is_aligned(arguments[place]) for place in self._places)
+        return self._aligned if is_aligned else self._general
 
 
-def launch(function: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
-    """Runs on the device of `first`, which need not be the calling thread's current one.
+def _is_aligned(argument: Tensor | int | None) -> bool:
+    value = argument.data_ptr() if isinstance(argument, Tensor) else argument or 0
+    return value % _ALIGNMENT == 0
+
+
+def kernel(*, vectorized: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Kernel]:
+    return partial(Kernel, vectorized=vectorized)
+
+
+def launch(function: Kernel, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Runs on the device of the first argument, which need not be the thread's current one.
 
     Only the grid's first axis may pass 65,535.
     """
     if all(grid):
-        with torch.cuda.device_of(first):
-            function[grid](first, *rest, **options)
+        with torch.cuda.device_of(arguments[0]):
+            function.variant_for(arguments)[grid](*arguments, **options)
 
 
 def dense(*tensors: Tensor) -> list[Tensor]:

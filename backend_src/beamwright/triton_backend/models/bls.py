@@ -36,10 +36,16 @@ class TritonPythonModel:
         self._relay.close()
 
     def _route(self, call: Call) -> Iterator[Tensors]:
+        inputs = self._core_inputs(call)
+        yield from call.generate(self._core, list(inputs.values()), call.reply.wanted)
+
+    def _core_inputs(self, call: Call) -> dict[str, Any]:
+        """Tensors by the core's names: the text tokenized, and the rest as it came."""
         inputs = dict(call.inputs)
         if "text_input" not in inputs:
             raise InvalidRequestError("text_input is required.")
         query = pb_utils.Tensor("QUERY", inputs.pop("text_input").as_numpy())
         tokenized = call.ask(PREPROCESSING, [query], dict(TOKENIZED_AS))
-        prompt = [pb_utils.Tensor(new, tokenized[old].as_numpy()) for old, new in TOKENIZED_AS]
-        yield from call.generate(self._core, [*prompt, *inputs.values()], call.reply.wanted)
+        return inputs | {
+            new: pb_utils.Tensor(new, tokenized[old].as_numpy()) for old, new in TOKENIZED_AS
+        }

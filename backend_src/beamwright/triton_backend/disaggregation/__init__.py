@@ -1,0 +1,1 @@
+"""Prompts on one engine and their continuations on another. docs/disaggregated.md has more."""

@@ -1,0 +1,1 @@
+"""The `multimodal` pipeline. Its two Triton classes are in `models`, with all the others."""

@@ -1,0 +1,161 @@
+"""Triton's gRPC protocol with nothing in between, so that a test decides every tensor."""
+
+import functools
+from dataclasses import dataclass, field
+
+import grpc
+import numpy as np
+from transformers import AutoTokenizer
+from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
+
+DEADLINE_SECONDS = 120
+_ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
+
+load_tokenizer = functools.cache(AutoTokenizer.from_pretrained)
+
+
+class TritonError(Exception):
+    """Its text starts with the name of the gRPC status."""
+
+
+@dataclass
+class Sequence:
+    ids: list[int] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    reason: str = ""
+
+
+class Answer:
+    """A request's responses, and the sequences they add up to, by row and then by index."""
+
+    def __init__(self, responses, replaces=False):
+        self.responses = responses
+        by_place = {}
+        for response in responses:
+            for place, piece in _pieces(response):
+                earlier = Sequence() if replaces else by_place.get(place, Sequence())
+                by_place[place] = Sequence(
+                    earlier.ids + piece.ids,
+                    earlier.text + piece.text,
+                    earlier.reasoning + piece.reasoning,
+                    piece.reason,
+                )
+        self.sequences = [by_place[place] for place in sorted(by_place)]
+        self.ids = [sequence.ids for sequence in self.sequences]
+        self.texts = [sequence.text for sequence in self.sequences]
+        self.reasons = [sequence.reason for sequence in self.sequences]
+
+    def __getitem__(self, name):
+        """The first row of an output of the last response."""
+        return self.responses[-1][name][0]
+
+
+class Call:
+    """A request that has been sent. Iterating gives the responses that hold something."""
+
+    def __init__(self, stream, renamed, is_beam_search):
+        self.cancel = stream.cancel
+        self._stream = stream
+        self._renamed = renamed
+        self._is_beam_search = is_beam_search
+        self._seen = []
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        try:
+            message = next(m for m in self._stream if m.error_message or m.infer_response.outputs)
+        except grpc.RpcError as error:
+            raise TritonError(f"{error.code().name}: {error.details()}") from None
+        if message.error_message:
+            raise TritonError(f"UNKNOWN: {message.error_message}")
+        result = InferResult(message.infer_response)
+        names = [output.name for output in message.infer_response.outputs]
+        self._seen.append({self._renamed.get(n, n): result.as_numpy(n) for n in names})
+        return self._seen[-1]
+
+    def answer(self):
+        list(self)
+        return Answer(self._seen, self._is_beam_search)
+
+
+class EntryPoint:
+    """One model of a running server. `source` is the folder or hub name of what it serves."""
+
+    def __init__(self, server, model, source, **defaults):
+        self.server, self.model, self.source = server, model, str(source)
+        self._defaults = defaults
+        channel = grpc.insecure_channel(server.grpc_url, _ANY_SIZE)
+        self.stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        metadata = self.stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=model))
+        config = self.stub.ModelConfig(service_pb2.ModelConfigRequest(name=model)).config
+        self.inputs = {spec.name: spec for spec in metadata.inputs}
+        self.is_decoupled = config.model_transaction_policy.decoupled
+        self._renamed = {"log_probs": "output_log_probs"}  # The gpt pipeline's name for it.
+
+    @property
+    def tokenizer(self):
+        return load_tokenizer(self.source)
+
+    def ask(self, prompt=None, **fields):
+        return self.start(prompt, **fields).answer()
+
+    def start(self, prompt=None, *, request_id="", parameters=None, outputs=(), **fields):
+        """`prompt` is a text, or a list of texts for a batch.
+
+        A value without the batch axis goes to every row. `None` leaves a field out.
+        """
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        values = {**self._defaults, **self._prompt_inputs(prompts), **fields} if prompts else fields
+        request = service_pb2.ModelInferRequest(model_name=self.model, id=request_id)
+        for name, value in values.items():
+            if value is not None:
+                self._add_input(request, name, value, len(prompts) if prompts else 1)
+        for name in outputs:
+            request.outputs.add(name=name)
+        for name, value in (parameters or {}).items():
+            kind = {bool: "bool_param", int: "int64_param", str: "string_param"}[type(value)]
+            setattr(request.parameters[name], kind, value)
+        stream = self.stub.ModelStreamInfer(
+            iter([request]), metadata=[("triton_grpc_error", "true")], timeout=DEADLINE_SECONDS
+        )
+        widths = [values.get(name) for name in ("beam_width", "beam_width_array")]
+        is_beam_search = any(np.any(np.greater(w, 1)) for w in widths if w is not None)
+        return Call(stream, self._renamed, is_beam_search)
+
+    def _prompt_inputs(self, prompts):
+        if "text_input" in self.inputs:
+            return {"text_input": [[prompt] for prompt in prompts]}
+        rows = [self.tokenizer.encode(prompt) for prompt in prompts]
+        width = max(map(len, rows))
+        return {
+            "input_ids": [row + [0] * (width - len(row)) for row in rows],
+            "input_lengths": [[len(row)] for row in rows],
+        }
+
+    def _add_input(self, request, name, value, num_rows):
+        spec = self.inputs[name]
+        array = np.array(value, triton_to_np_dtype(spec.datatype), ndmin=len(spec.shape) - 1)
+        if array.ndim < len(spec.shape):
+            array = np.stack([array] * num_rows)
+        request.inputs.add(name=name, datatype=spec.datatype, shape=array.shape)
+        is_text = spec.datatype == "BYTES" and array.size
+        data = serialize_byte_tensor(array).item() if is_text else array.tobytes()
+        request.raw_input_contents.append(data)
+
+
+def _pieces(response):
+    if "sequence_length" not in response or "text_output" not in response:
+        return
+    lengths = response["sequence_length"]
+    texts = [
+        response[name].reshape(lengths.shape)
+        for name in ("text_output", "reasoning_output", "finish_reason")
+    ]
+    for (row, beam), length in np.ndenumerate(lengths):
+        place = response["batch_index"][row, 0], response["sequence_index"][row, 0] + beam
+        ids = response["output_ids"][row, beam, :length].tolist()
+        yield place, Sequence(ids, *(each[row, beam].decode() for each in texts))
