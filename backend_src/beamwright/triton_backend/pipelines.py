@@ -5,10 +5,13 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from beamwright.engine_config import EngineConfig
+from beamwright.errors import ConfigError
 from beamwright.fields import LIST, MATRIX, SCALAR
 from beamwright.triton_backend import model_configs as models
 from beamwright.triton_backend import tensors
+from beamwright.triton_backend.disaggregation.configs import disaggregated_models
 from beamwright.triton_backend.model_configs import Model
+from beamwright.triton_backend.multimodal.configs import multimodal_models
 from beamwright.triton_backend.tensors import TensorSpec
 
 
@@ -47,5 +50,23 @@ def _with_dims(specs: Iterable[TensorSpec], dims: tuple[int, ...], *names: str) 
 
 
 MODELS_OF: Mapping[str, Callable[[EngineConfig, bool], list[Model]]] = MappingProxyType(
-    {"default": _default, "gpt": _gpt}
+    {
+        "default": _default,
+        "disaggregated": disaggregated_models,
+        "multimodal": multimodal_models,
+        "gpt": _gpt,
+    }
 )
+PIPELINES = tuple(MODELS_OF)
+
+
+def models_of(
+    pipeline: str, config: EngineConfig, decoupled: bool, generation_url: str | None = None
+) -> list[Model]:
+    if pipeline not in PIPELINES:
+        raise ConfigError(f"pipeline is {pipeline!r}, but must be one of {', '.join(PIPELINES)}.")
+    if generation_url is None:
+        return MODELS_OF[pipeline](config, decoupled)
+    if pipeline != "disaggregated":
+        raise ConfigError(f"generation_url needs the disaggregated pipeline, not {pipeline}.")
+    return disaggregated_models(config, decoupled, generation_url)

@@ -1,4 +1,4 @@
-"""The models that stand in for the core: two engines, and the router in front of them."""
+"""The models of the pipeline: two cores behind a router, which stands where the core does."""
 
 import re
 from dataclasses import replace
@@ -7,53 +7,41 @@ from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.triton_backend import model_configs as models
 from beamwright.triton_backend import tensors
+from beamwright.triton_backend.disaggregation.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.model_configs import Model
 
 CONTEXT = "context"
 GENERATION = "generation"
-ROUTERS = ("disaggregated_serving_bls", models.CORE)
-"""One router under two names. By the second, it serves every entry point that calls the core."""
-MAX_OPEN_TOKENS = 2**18
-"""Prompt tokens whose keys and values may be out of the context engine at one time."""
+ROUTER = "disaggregated_serving_bls"
 PEER_TIMEOUT_SECONDS = 10
+MAX_OPEN_TOKENS = 2**16
+"""Prompt tokens whose keys and values may be outside the context engine at one time."""
 
-_GENERATION_SETTINGS = ("exclude_input_in_output", "num_draft_tokens", "draft_model")
+_SPECULATION = {"num_draft_tokens": 0, "draft_model": None}
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
 
 
 def disaggregated_models(
-    config: EngineConfig, decoupled: bool, generation_url: str | None
+    config: EngineConfig, decoupled: bool, generation_url: str | None = None
 ) -> list[Model]:
-    defaults = EngineConfig()
-    for_context = {name: getattr(defaults, name) for name in _GENERATION_SETTINGS}
     if generation_url is None:
         config = replace(config, engines_per_device=2 * config.engines_per_device)
-        # The context engine answers cancelled requests, so it must know what they include.
-        del for_context["exclude_input_in_output"]
-        engines = {CONTEXT: replace(config, **for_context), GENERATION: config}
+        generation = [models.core(config, decoupled, GENERATION)]
     else:
-        check_address(generation_url)
-        for name, default in for_context.items():
-            if getattr(config, name) != default:
-                raise ConfigError(f"{name} acts on generation, so set it on {generation_url}.")
-        engines = {CONTEXT: config}
-    parameters = {
-        "context_model_name": CONTEXT,
-        "generation_model_name": GENERATION if generation_url is None else models.CORE,
-        "generation_url": generation_url,
-        "peer_timeout_seconds": PEER_TIMEOUT_SECONDS,
-        "max_open_requests": config.max_queue_size + config.max_batch_size,
-        "max_open_tokens": MAX_OPEN_TOKENS,
-        "tokenizer_dir": config.model,
-        "loras": config.loras,
-    }
-    inputs, outputs = tensors.CORE_INPUTS, tensors.CORE_OUTPUTS
+        _check_remote(config, generation_url)
+        generation = []
+    context_inputs = [*tensors.CORE_INPUTS, IS_CANCELLED]
+    outputs = models.same_names(tensors.OUTPUTS)
+    steps = models.text_steps(tensors.FORWARDED_INPUTS, outputs, core=ROUTER)
     return [
-        *(models.core(settings, decoupled, name) for name, settings in engines.items()),
-        *(
-            models.python_model(name, "disaggregated", parameters, inputs, outputs, decoupled)
-            for name in ROUTERS
-        ),
+        models.core(replace(config, **_SPECULATION), decoupled, CONTEXT, context_inputs),
+        *generation,
+        _router(config, decoupled, generation_url),
+        models.ensemble(tensors.TEXT_INPUTS, tensors.OUTPUTS, steps),
+        models.bls(config, decoupled, "tensorrt_llm_bls", core=ROUTER),
+        models.bls(config, False, "tensorrt_llm_bls_unary", core=ROUTER),
+        models.preprocessing(config),
+        models.postprocessing(config),
     ]
 
 
@@ -61,3 +49,25 @@ def check_address(url: str) -> None:
     match = _ADDRESS.fullmatch(url)
     if match is None or not 0 < int(match["port"]) < 2**16:
         raise ConfigError(f"generation_url is {url!r}, but must be a gRPC address: HOST:PORT.")
+
+
+def _check_remote(config: EngineConfig, url: str) -> None:
+    check_address(url)
+    for name in (*_SPECULATION, "exclude_input_in_output"):
+        if getattr(config, name):
+            raise ConfigError(f"{name} acts on generation, so set it on the server at {url}.")
+
+
+def _router(config: EngineConfig, decoupled: bool, generation_url: str | None) -> Model:
+    parameters = {
+        "context_model_name": CONTEXT,
+        "generation_model_name": GENERATION if generation_url is None else models.CORE,
+        "generation_url": generation_url,
+        "peer_timeout_seconds": PEER_TIMEOUT_SECONDS,
+        "max_open_requests": config.max_queue_size + config.max_batch_size,
+        "max_open_tokens": max(MAX_OPEN_TOKENS, config.kv_cache_tokens or 0),
+    }
+    inputs = [spec for spec in tensors.CORE_INPUTS if spec.name != PAYLOAD]
+    return models.python_model(
+        ROUTER, "disaggregated", parameters, inputs, tensors.OUTPUTS, decoupled
+    )

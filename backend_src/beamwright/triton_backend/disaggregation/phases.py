@@ -11,19 +11,23 @@ from typing import Any
 import numpy as np
 
 from beamwright.errors import InvalidRequestError
+from beamwright.fields import SCALAR
 from beamwright.request import Request
+from beamwright.triton_backend.tensors import TensorSpec
 
 REQUEST_TYPE = "request_type"
 BOTH_PHASES = "context_and_generation"
 CONTEXT_ONLY = "context_only"
 GENERATION_ONLY = "generation_only"
 PAYLOAD = "context_phase_params"
+IS_CANCELLED = TensorSpec("is_cancelled", "BOOL", SCALAR)
+"""Set by an earlier step of a pipeline, so that the core answers in its usual form."""
 
 _REQUEST_TYPES = (BOTH_PHASES, CONTEXT_ONLY, GENERATION_ONLY)
 _WORD = np.dtype("<u8")
 
 
-def request_type_of(parameters: Mapping[str, Any], has_payload: bool) -> str:
+def _request_type(parameters: Mapping[str, Any], has_payload: bool) -> str:
     request_type = parameters.get(REQUEST_TYPE, BOTH_PHASES)
     if request_type not in _REQUEST_TYPES:
         allowed = f"one of {', '.join(_REQUEST_TYPES)}"
@@ -43,7 +47,9 @@ def assign(
     wanted: Collection[str],
 ) -> list[Request]:
     """Limits a request's rows to the phase that its parameters name."""
-    request_type = request_type_of(parameters, PAYLOAD in inputs and inputs[PAYLOAD].size > 0)
+    request_type = _request_type(parameters, PAYLOAD in inputs and inputs[PAYLOAD].size > 0)
+    if np.any(inputs.get(IS_CANCELLED.name, False)):
+        return [replace(row, is_cancelled=True) for row in rows]
     if request_type == BOTH_PHASES:
         return rows
     if request_type == CONTEXT_ONLY:
