@@ -43,6 +43,17 @@ def random_request(rng, oracle):
     return prompt, {"max_tokens": rng.randint(6, 24), "end_id": end_id, **fields}
 
 
+def preempt_at_random(batch, rng):
+    scheduler, schedule = batch.scheduler, batch.scheduler.schedule
+
+    def preempting():
+        if scheduler.running and rng.random() < 0.15:
+            scheduler.preempt_youngest()
+        return schedule()
+
+    scheduler.schedule = preempting
+
+
 @pytest.mark.parametrize(("seed", "architecture"), [(0, "llama"), (1, "mistral"), (2, "gemma2")])
 def test_random_searches_equal_transformers_under_preemption(
     seed, architecture, start_tiny, tmp_path
@@ -51,6 +62,7 @@ def test_random_searches_equal_transformers_under_preemption(
     llm = start_tiny(folder, kv_cache_tokens=16 * 16, max_batch_size=16, max_num_tokens=24)
     oracle, rng = Oracle(folder), random.Random(seed)
     requests = [random_request(rng, oracle) for _ in range(24)]
+    llm.engine.control(lambda batch: preempt_at_random(batch, rng)).result()
     outputs = run_together(llm.engine, [(p, {**f, "return_log_probs": True}) for p, f in requests])
     for (prompt, fields), output in zip(requests, outputs, strict=True):
         assert_matches_oracle(output, oracle.generate(prompt, **fields), fields)

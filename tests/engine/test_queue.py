@@ -17,6 +17,7 @@ from beamwright.errors import (
     RequestTimeoutError,
 )
 from tests.support.engines import PATIENCE, Submission, assert_nothing_held, paused
+from tests.support.tiny_models import save_tiny_model
 from tests.support.tokenizers import VOCAB_SIZE
 
 PROMPT = [5, 9, 41, 7, 120, 33]

@@ -1,0 +1,72 @@
+import json
+import random
+
+import jsonschema
+import pytest
+import xgrammar
+
+from beamwright import InvalidRequestError
+from tests.support.guides import compiled, random_text
+from tests.support.schemas import SCHEMAS, Event, Link, Owner, Tree
+
+INTEGERS = {"type": "array", "items": {"type": "integer"}}
+PAIR = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+UNENFORCED = {
+    "uniqueItems": (INTEGERS | {"uniqueItems": True}, [1, 1]),
+    "contains": (INTEGERS | {"contains": {"const": 2}}, [1]),
+    "not": ({"type": "integer", "not": {"const": 1}}, 1),
+    "if": ({"type": "integer", "if": {"const": 1}, "then": False}, 1),
+    "dependentRequired": (PAIR | {"dependentRequired": {"a": ["b"]}}, {"a": 1}),
+    "dependentSchemas": (PAIR | {"dependentSchemas": {"a": {"required": ["b"]}}}, {"a": 1}),
+    "oneOf": ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1),
+    "multipleOf": ({"type": "number", "multipleOf": 0.5}, 0.3),
+    "minLength": ({"type": "string", "pattern": "^(ab)+$", "minLength": 4}, "ab"),
+}
+"""A schema for each keyword, and a value that breaks it."""
+
+
+def texts_of(compiler, schema):
+    guide, rng = compiled(compiler, "json_schema", schema), random.Random(0)
+    texts = {random_text(guide, rng) for _ in range(20)} - {None}
+    assert texts
+    return texts
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_whatever_the_grammar_allows_validates(compiler, name):
+    checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    for text in texts_of(compiler, SCHEMAS[name]):
+        jsonschema.validate(json.loads(text), SCHEMAS[name], format_checker=checker)
+
+
+@pytest.mark.parametrize("model", [Owner, Tree, Event, Link])
+def test_pydantic_reads_back_what_its_schema_allows(compiler, model):
+    for text in texts_of(compiler, model.model_json_schema()):
+        assert isinstance(model.model_validate_json(text), model)
+
+
+@pytest.mark.parametrize("keyword", UNENFORCED)
+def test_what_xgrammar_takes_but_does_not_enforce_is_refused_by_name(compiler, keyword):
+    schema, breach = UNENFORCED[keyword]
+    plain = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
+    matcher = xgrammar.GrammarMatcher(plain.compile_json_schema(schema))
+    assert not jsonschema.Draft202012Validator(schema).is_valid(breach)
+    assert matcher.accept_string(json.dumps(breach)), "xgrammar enforces it now, so serve it."
+    nested = {"type": "object", "properties": {"inner": schema}}
+    with pytest.raises(InvalidRequestError, match=keyword):
+        compiled(compiler, "json_schema", nested)
+
+
+def test_a_property_may_be_named_like_a_keyword(compiler):
+    schema = {"properties": {"not": {"const": 1}, "if": {"const": 2}}, "required": ["not", "if"]}
+    assert all(json.loads(text) == {"not": 1, "if": 2} for text in texts_of(compiler, schema))
+
+
+@pytest.mark.parametrize(("guide_type", "guide"), [("json", None), ("json_schema", INTEGERS)])
+def test_whitespace_is_bounded(compiler, byte_level, guide_type, guide):
+    tokens = byte_level.encode("[") + byte_level.encode(" ") * 50
+    assert compiled(compiler, guide_type, guide).new_matcher().legal_prefix(tokens) == 3
+
+
+def test_a_schema_saved_with_a_byte_order_mark_and_crlf_works(compiler):
+    assert texts_of(compiler, '\ufeff{\r\n  "type": "boolean"\r\n}\r\n') == {"true", "false"}
