@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from beamwright.kernels.interface import ModelKernels
+from beamwright.kernels.llama_layer import LlamaLayer
 from beamwright.model.kv_cache import KVCache
 from beamwright.model.projections import Projection
 from beamwright.model.step_inputs import StepInputs
@@ -43,6 +44,22 @@ class FusedLayer:
     gate_up: Projection
     down: Projection
 
+    def with_caches(self, key_cache: Tensor, value_cache: Tensor) -> LlamaLayer:
+        return LlamaLayer(
+            attention_norm=self.attention_norm,
+            qkv=self.qkv.linear,
+            head_norms=self.head_norms,
+            key_cache=key_cache,
+            value_cache=value_cache,
+            scale=self.attention.scale,
+            window=self.attention.window,
+            softcap=self.attention.softcap,
+            output=self.output.linear,
+            mlp_norm=self.mlp_norm,
+            gate_up=self.gate_up.linear,
+            down=self.down.linear,
+        )
+
 
 class FusedNetwork:
     def __init__(
@@ -57,10 +74,26 @@ class FusedNetwork:
         self._head = model.lm_head
         self._epsilon = float(model.config.rms_norm_eps)
         self._cos_sin = _rotary_table(decoder.rotary_emb, max_seq_len)
+        self._stacks: dict[KVCache, Any] = {}
 
     def __call__(self, step: StepInputs, cache: KVCache) -> Tensor:
-        hidden = self._run_layers(step.embed(self._embedding), step, cache)
+        residual = step.embed(self._embedding)
+        if cache not in self._stacks:
+            self._stacks = {cache: self._stack_layers(cache)}
+        if self._stacks[cache] and not step.has_adapters:
+            hidden = self._stacks[cache](residual, step.positions, step.slots, step.attention)
+        else:
+            hidden = self._run_layers(residual, step, cache)
         return self._head.project(hidden[step.logit_rows])
+
+    def _stack_layers(self, cache: KVCache) -> Any:
+        """What `_run_layers` does as one native call, if the kernel set offers that."""
+        stack = getattr(self._kernels, "LayerStack", None)
+        pairs = zip(self._layers, cache.layers, strict=True)
+        layers = [layer.with_caches(*caches) for layer, caches in pairs]
+        if stack is None or not stack.fits(layers):
+            return None
+        return stack(layers, self._final_norm, self._cos_sin, self._epsilon)
 
     def _run_layers(self, residual: Tensor, step: StepInputs, cache: KVCache) -> Tensor:
         kernels, epsilon, update = self._kernels, self._epsilon, None
