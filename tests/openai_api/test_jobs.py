@@ -18,6 +18,7 @@ from tests.support.openai_api import CLOCK, WEATHER, user
 from tests.support.tokenizers import CHAT_TEMPLATE, save_metaspace_tokenizer
 
 CALL = {"id": "1", "type": "function", "function": {"name": "get_time", "arguments": '{"h": 24}'}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 ROUND_TRIP = [
     *user("Time?"),
     {"role": "assistant", "content": None, "tool_calls": [CALL, CALL], "refusal": None},
@@ -97,7 +98,10 @@ def test_model_chooses_an_adapter(tag_model):
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"reasoning_effort": "high"}, "does not read 'reasoning_effort'"),
         ({"messages": [{"role": "user", "content": "a", "audio": {}}]}, r"messages\.0\.audio"),
-        ({"messages": user([{"type": "image_url", "image_url": {}}])}, "'image_url' is not supp"),
+        ({"messages": user([{"type": "input_audio"}])}, "'input_audio' is not supported"),
+        ({"messages": user([IMAGE | {"image_url": {}}])}, r"^messages.0.content.0.image_url.url:"),
+        ({"messages": user([IMAGE])}, "--pipeline multimodal"),
+        ({"response_format": {"type": "json_object", "x": 1}}, "^response_format.x is not"),
         ({"messages": []}, "messages"),
         ({"n": 2, "temperature": 0}, "n is 2, but greedy"),
         ({"n": 3, "best_of": 2}, "best_of is 2"),
@@ -158,6 +162,17 @@ def test_chat_prompt_is_the_templates_with_one_start_token(tmp_path):
     expected = [{"role": "system", "content": "a"}, *user("one\ntwo")]
     assert prompt == pretrained.apply_chat_template(expected, add_generation_prompt=True).input_ids
     assert prompt.count(pretrained.bos_token_id) == 1
+
+
+def test_images_go_to_bls_beside_a_prompt_that_marks_their_places(tmp_path):
+    template = "{% for part in messages[0].content %}{{ part.text or part.type }},{% endfor %}"
+    served = replace(model_with_template(tmp_path, template), takes_images=True)
+    messages = user([IMAGE, {"type": "text", "text": "a"}, IMAGE])
+    job = chat(served, messages=messages)
+    assert prompt_text(served, messages=messages) == "image,a,image,"
+    assert job.entry_point == "tensorrt_llm_bls"
+    assert job.fields["image_url_input"] == [IMAGE["image_url"]["url"]] * 2
+    assert chat(served).entry_point == "tensorrt_llm"
 
 
 def test_a_templates_own_refusal_reaches_the_caller(tmp_path):

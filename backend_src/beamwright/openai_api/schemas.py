@@ -1,6 +1,7 @@
 """The shapes of request bodies. Fields of the field table pass through, and are checked there."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -20,6 +21,8 @@ from beamwright.openai_api import limits
 from beamwright.openai_api.errors import ApiError
 
 _LONGEST_NAME_SHOWN = 64
+# In the location of a fault, Pydantic puts the `type` of a union's member as if it were a key.
+_UNION_TAG = re.compile(r"(^tool_choice|^response_format|\.content\.\d+)\.\w+")
 
 JsonObject = dict[str, Any]
 ChoiceCount = Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)]
@@ -231,11 +234,10 @@ def parse_body(kind: type[AnyBody], raw: bytes) -> AnyBody:
 
 
 def _refusal(fault: Mapping[str, Any]) -> ApiError:
-    path = [str(step) for step in fault["loc"]]
+    param = _UNION_TAG.sub(r"\1", ".".join(map(str, fault["loc"])))
     if fault["type"] == "unsupported":
-        param = ".".join([*path, fault["ctx"]["key"]])
+        param = ".".join(filter(None, [param, fault["ctx"]["key"]]))
         return ApiError(400, f"{param} is not supported.{fault['ctx']['hint']}", param=param)
-    param = ".".join(path)
     if fault["type"] == "union_tag_invalid":
         found, expected = fault["ctx"]["tag"][:_LONGEST_NAME_SHOWN], fault["ctx"]["expected_tags"]
         reason = f"The type {found!r} is not supported, only {expected}"
