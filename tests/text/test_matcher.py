@@ -61,11 +61,11 @@ def test_the_trigger_is_found_however_it_is_spelt(compiler, byte_level, trigger)
             assert legal_tokens(transcript.matcher) == [END]
 
 
-@pytest.mark.parametrize(("pattern", "answer"), [("ven[0-9]", "ven"), ("[0-9]", "")])
+@pytest.mark.parametrize(("pattern", "answer"), [("ital[0-9]", "ital"), ("[0-9]", "")])
 def test_the_rest_of_the_triggers_token_is_kept_if_it_fits(compiler, byte_level, pattern, answer):
-    guide = compiled(compiler, "regex", pattern, guidance_start_text=" se")
-    (seven,) = byte_level.encode(" seven")
-    transcript = transcript_of(byte_level, guide, [seven])
+    guide = compiled(compiler, "regex", pattern, guidance_start_text=" cap")
+    (word,) = byte_level.encode(" capital")
+    transcript = transcript_of(byte_level, guide, [word])
     assert transcript.whole() == ("", answer)
     assert all(byte_level.decode([token]).isdigit() for token in legal_tokens(transcript.matcher))
 
@@ -93,18 +93,18 @@ def test_the_trigger_is_forced(compiler, byte_level, how):
 
 
 @pytest.mark.parametrize(
-    "trigger", [{"guidance_start_text": " se"}, {"guidance_start_token_id": 2}]
+    "trigger", [{"guidance_start_text": " cap"}, {"guidance_start_token_id": 2}]
 )
 def test_forks_and_rollbacks_cross_the_trigger(compiler, byte_level, trigger):
-    guide = compiled(compiler, "regex", "(ven)?[a-c]{9}", max_reasoning_tokens=3, **trigger)
-    rng, (seven,) = random.Random(0), byte_level.encode(" seven")
+    guide = compiled(compiler, "regex", "(ital)?[a-c]{9}", max_reasoning_tokens=3, **trigger)
+    rng, (word,) = random.Random(0), byte_level.encode(" capital")
     matcher, masks, crossings = guide.new_matcher(), [], 0
     for _ in range(400):
         legal = [token for token in legal_tokens(matcher) if not matcher.ends(token)]
         if legal and rng.random() < 0.8:
             masks.append(legal_tokens(matcher))
             parent, matcher = matcher, matcher.fork()
-            matcher.accept(seven if seven in legal and rng.random() < 0.3 else rng.choice(legal))
+            matcher.accept(word if word in legal and rng.random() < 0.3 else rng.choice(legal))
             assert legal_tokens(parent) == masks[-1]
         elif masks:
             count, was_reasoning = rng.randint(1, len(masks)), matcher.is_reasoning
