@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
-DEADLINE_SECONDS = 120
+ENTRY_POINTS = ("tensorrt_llm", "ensemble", "tensorrt_llm_bls", "tensorrt_llm_bls_unary")
+DEADLINE_SECONDS = 60
 _ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
 
 load_tokenizer = functools.cache(AutoTokenizer.from_pretrained)

@@ -1,6 +1,6 @@
 """One Triton request to the core, from its rows' submission to its final response."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING
@@ -33,10 +33,9 @@ class Job:
         requests: Sequence[Request],
         reply: Reply,
         delivery: Delivery,
-        ids: Collection[str],
     ) -> None:
         _check_delivery(requests, delivery)
-        self.ids = ids
+        self.ids = reply.ids
         self.reply = reply
         self._engine = engine
         self._requests = requests

@@ -41,19 +41,26 @@ def core(
     decoupled: bool,
     name: str = CORE,
     inputs: Sequence[TensorSpec] = tensors.CORE_INPUTS,
-    outputs: Sequence[TensorSpec] = tensors.OUTPUTS,
+    outputs: Sequence[TensorSpec] = tensors.CORE_OUTPUTS,
 ) -> Model:
     # KIND_AUTO is one instance on each GPU, or one on the CPU. A named device is the engine's own.
     kind = "KIND_AUTO" if config.device in ("auto", "cuda") else "KIND_CPU"
     return python_model(name, "core", engine_parameters(config), inputs, outputs, decoupled, kind)
 
 
-def bls(config: EngineConfig, decoupled: bool, name: str) -> Model:
+def bls(
+    config: EngineConfig,
+    decoupled: bool,
+    name: str,
+    core: str = CORE,
+    module: str = "bls",
+    inputs: Sequence[TensorSpec] = tensors.TEXT_INPUTS,
+) -> Model:
     parameters = {
-        "tensorrt_llm_model_name": CORE,
+        "tensorrt_llm_model_name": core,
         "max_open_requests": config.max_queue_size + config.max_batch_size,
     }
-    return python_model(name, "bls", parameters, tensors.TEXT_INPUTS, tensors.OUTPUTS, decoupled)
+    return python_model(name, module, parameters, inputs, tensors.OUTPUTS, decoupled)
 
 
 def preprocessing(config: EngineConfig) -> Model:
@@ -68,12 +75,14 @@ def postprocessing(config: EngineConfig) -> Model:
     return python_model("postprocessing", "postprocessing", parameters, inputs, outputs)
 
 
-def text_steps(forwarded: Iterable[TensorSpec], outputs: Mapping[str, str]) -> list[Step]:
+def text_steps(
+    forwarded: Iterable[TensorSpec], outputs: Mapping[str, str], core: str = CORE
+) -> list[Step]:
     """Tokenize, then generate. Preprocessing sees `stop` so that it can let junk text pass."""
     tokenized = dict(tensors.TOKENIZED_AS)
     return [
         Step(PREPROCESSING, {"QUERY": "text_input", "stop": "stop"}, tokenized),
-        Step(CORE, {name: name for name in tokenized.values()} | same_names(forwarded), outputs),
+        Step(core, {name: name for name in tokenized.values()} | same_names(forwarded), outputs),
     ]
 
 
@@ -107,7 +116,7 @@ def python_model(
         "model_transaction_policy": {"decoupled": decoupled},
         "instance_group": {"count": 1, "kind": Symbol(kind)},
         "parameters": write_parameters(parameters),
-        **_declare(inputs, outputs),
+        **_declare(inputs, [*outputs, tensors.ERROR]),
     }
     return Model(config, module)
 

@@ -1,7 +1,7 @@
 """Serves requests by calling other models, each request on a thread of its own."""
 
-import json
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from beamwright.errors import OverloadedError
+from beamwright.errors import OverloadedError, RequestTimeoutError
 from beamwright.triton_backend import request_decoding as decoding
 from beamwright.triton_backend.open_requests import POLL_SECONDS, OpenRequests
 from beamwright.triton_backend.reply import CalleeError, Reply
+from beamwright.triton_backend.tensors import ERROR
 
 Tensors = Sequence[Any]
 
@@ -23,12 +24,25 @@ class Call:
     def __init__(self, request: Any, reply: Reply, unary: bool) -> None:
         self.inputs = {tensor.name(): tensor for tensor in request.inputs()}
         self.reply = reply
-        self.ids = (request.request_id(),)
+        self.ids = reply.ids
         self.is_cancelled = False
         self.own_id = f"bls-{uuid.uuid4().hex}"
         """Clients may share an id or give none, and a cancel must hit this request alone."""
-        self._timeout = request.timeout()
-        self._unary = unary
+        self.parameters = {
+            decoding.CALLER_ID: reply.ids[0],
+            decoding.CALLER_IS_UNARY: unary or bool(reply.parameters.get(decoding.CALLER_IS_UNARY)),
+        }
+        """What a core is told about the request."""
+        timeout = request.timeout()
+        self._deadline = _microseconds() + timeout if timeout else None
+
+    def microseconds_left(self) -> int:
+        """The timeout for the next call, where 0 is none."""
+        if self._deadline is None:
+            return 0
+        if (left := self._deadline - _microseconds()) <= 0:
+            raise RequestTimeoutError("The request's timeout expired.")
+        return left
 
     def ask(self, model: str, inputs: Tensors, outputs: Iterable[str]) -> dict[str, Any]:
         """Calls a model that answers once."""
@@ -39,7 +53,7 @@ class Call:
         self, core: str, inputs: Tensors, outputs: Iterable[str], **parameters: Any
     ) -> Iterator[Tensors]:
         """Calls a core, and yields each response that holds something."""
-        parameters |= {decoding.CALLER_ID: self.ids[0], decoding.CALLER_IS_UNARY: self._unary}
+        parameters |= self.parameters
         for response in self._request(core, inputs, outputs, parameters).exec(decoupled=True):
             if tensors := _tensors_of(response):
                 yield tensors
@@ -57,9 +71,9 @@ class Call:
             model_name=model,
             request_id=self.own_id,
             inputs=list(inputs),
-            requested_output_names=list(outputs),
-            timeout=self._timeout,
-            parameters=dict(parameters),
+            requested_output_names=list({*outputs, ERROR.name}),
+            timeout=self.microseconds_left(),
+            parameters={**parameters, decoding.ERRORS_AS_OUTPUT: True},
         )
 
 
@@ -68,10 +82,12 @@ Route = Callable[[Call], Iterator[Tensors]]
 
 
 class Relay:
-    def __init__(self, route: Route, cores: Sequence[str], unary: bool, max_open: int) -> None:
-        """`cores` are the models that `stop` is passed on to."""
+    def __init__(
+        self, route: Route, send_stop: Callable[[str], None], unary: bool, max_open: int
+    ) -> None:
+        """`send_stop` passes the `stop` for a request id on to the models that `route` calls."""
         self._route = route
-        self._cores = cores
+        self._send_stop = send_stop
         self._unary = unary
         self._max_open = max_open
         self._calls: OpenRequests[Call] = OpenRequests()
@@ -88,7 +104,9 @@ class Relay:
                 self._stop(request.request_id())
                 reply.send({}, final=True)
                 return
-            decoding.check_parameters(json.loads(request.parameters()))
+            decoding.check_parameters(reply.parameters)
+            if not self._unary:
+                reply.acknowledge()
             self._start(call)
 
     def close(self) -> None:
@@ -141,19 +159,28 @@ class Relay:
             except Exception as error:
                 pb_utils.Logger.log_error(f"Could not pass on a cancellation: {error!r}")
 
-    def _send_stop(self, request_id: str) -> None:
-        for core in self._cores:
-            stop = pb_utils.InferenceRequest(
-                model_name=core,
-                request_id=request_id,
-                inputs=[pb_utils.Tensor("stop", np.array([[True]]))],
-                requested_output_names=[],
-            )
-            for response in stop.exec(decoupled=True):
-                _tensors_of(response)
+
+def stop_on(models: Sequence[str], request_id: str) -> None:
+    for model in models:
+        stop = pb_utils.InferenceRequest(
+            model_name=model,
+            request_id=request_id,
+            inputs=[pb_utils.Tensor("stop", np.array([[True]]))],
+            requested_output_names=[],
+        )
+        for response in stop.exec(decoupled=True):
+            _tensors_of(response)
+
+
+def _microseconds() -> int:
+    return time.monotonic_ns() // 1000
 
 
 def _tensors_of(response: Any) -> Tensors:
     if response.has_error():
-        raise CalleeError(response.error())
-    return response.output_tensors()
+        # Ours come as an output. This one is Triton's, such as for a model that is not loaded.
+        raise CalleeError("UNAVAILABLE", response.error().message())
+    tensors = response.output_tensors()
+    if tensors and tensors[0].name() == ERROR.name:
+        raise CalleeError(*(text.decode() for text in tensors[0].as_numpy()[0]))
+    return tensors

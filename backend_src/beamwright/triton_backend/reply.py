@@ -1,5 +1,6 @@
 """The way back to one Triton request."""
 
+import json
 import shutil
 import threading
 import traceback
@@ -11,6 +12,8 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from beamwright import errors
+from beamwright.triton_backend import arrays, tensors
+from beamwright.triton_backend.request_decoding import CALLER_ID, ERRORS_AS_OUTPUT
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # By name, since Triton adds its classes to pb_utils only after it has imported the model.
@@ -26,9 +29,10 @@ _LARGE_RESPONSE_BYTES = 2**20
 class CalleeError(errors.BeamwrightError):
     """A model that was called on the request's behalf failed. Its error is passed on as it is."""
 
-    def __init__(self, error: Any) -> None:
-        super().__init__(error.message())
-        self.code = error.code()
+    def __init__(self, code: str, message: str) -> None:
+        """`code` is the name of one of `pb_utils.TritonError`'s."""
+        super().__init__(message)
+        self.code = code
 
 
 def read_inputs(request: Any) -> dict[str, np.ndarray]:
@@ -40,6 +44,9 @@ class Reply:
 
     def __init__(self, request: Any) -> None:
         self.wanted = frozenset(request.requested_output_names())
+        self.parameters = _read_parameters(request)
+        self.ids = (self.parameters.get(CALLER_ID, request.request_id()), request.request_id())
+        """What `stop` finds the request by: the id that its client gave it, and Triton's."""
         self._sender = request.get_response_sender()
         self._lock = threading.Lock()
 
@@ -47,14 +54,19 @@ class Reply:
     def is_closed(self) -> bool:
         return self._sender is None
 
-    def send(self, arrays: Mapping[str, np.ndarray], final: bool) -> None:
-        wanted = {name: array for name, array in arrays.items() if name in self.wanted}
+    def acknowledge(self) -> None:
+        """For a decoupled model. Until its first response, a BLS call holds one of few threads."""
+        if CALLER_ID in self.parameters:
+            self._send([], final=False)
+
+    def send(self, outputs: Mapping[str, np.ndarray], final: bool) -> None:
+        wanted = {name: array for name, array in outputs.items() if name in self.wanted}
         _require_shared_memory(sum(array.nbytes for array in wanted.values()))
         self._send([pb_utils.Tensor(name, array) for name, array in wanted.items()], final)
 
-    def forward(self, tensors: Sequence[Any], final: bool) -> None:
+    def forward(self, outputs: Sequence[Any], final: bool) -> None:
         """Sends tensors that another model made, without copying them."""
-        self._send(tensors, final)
+        self._send(outputs, final)
 
     def close(self) -> None:
         """Ends a decoupled request whose data has all been sent."""
@@ -65,10 +77,11 @@ class Reply:
         if not isinstance(error, errors.BeamwrightError):
             pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
             message = f"The server failed on this request: {error!r}"
-        code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
-        failure = pb_utils.TritonError(
-            message, error.code if isinstance(error, CalleeError) else code
-        )
+        code = error.code if isinstance(error, CalleeError) else _CODES.get(type(error), "INTERNAL")
+        if self.parameters.get(ERRORS_AS_OUTPUT) and tensors.ERROR.name in self.wanted:
+            self.send({tensors.ERROR.name: arrays.encode_texts([code, message])[None]}, final=True)
+            return
+        failure = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
         self._transmit(pb_utils.InferenceResponse(output_tensors=[], error=failure), final=True)
 
     @contextmanager
@@ -83,8 +96,8 @@ class Reply:
         with self._lock:
             return self._sender is not None and self._sender.is_cancelled()
 
-    def _send(self, tensors: Sequence[Any], final: bool) -> None:
-        self._transmit(pb_utils.InferenceResponse(output_tensors=tensors), final)
+    def _send(self, outputs: Sequence[Any], final: bool) -> None:
+        self._transmit(pb_utils.InferenceResponse(output_tensors=outputs), final)
 
     def _transmit(self, response: Any, final: bool) -> None:
         with self._lock:
@@ -93,6 +106,14 @@ class Reply:
                 self._sender = None
             if sender is not None:
                 sender.send(response, flags=_FINAL if final else 0)
+
+
+def _read_parameters(request: Any) -> dict[str, Any]:
+    try:
+        return json.loads(request.parameters())
+    except UnicodeDecodeError as error:
+        # Only HTTP lets such bytes through. A name that holds them is then refused as unknown.
+        return json.loads(error.object.decode(errors="replace"))
 
 
 def _require_shared_memory(size: int) -> None:

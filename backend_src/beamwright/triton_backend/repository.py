@@ -3,11 +3,9 @@
 from pathlib import Path
 
 from beamwright.engine_config import EngineConfig
-from beamwright.errors import ConfigError
-from beamwright.triton_backend import pbtxt
-from beamwright.triton_backend.pipelines import MODELS_OF
+from beamwright.triton_backend import pbtxt, pipelines
 
-PIPELINES = tuple(MODELS_OF)
+PIPELINES = pipelines.PIPELINES
 LOAD_FAILURE_PREFIX = "beamwright failed to load: "
 """Starts the one line on standard error that says why a model did not load."""
 DRAIN_SECONDS = 10.0
@@ -21,12 +19,15 @@ _MODEL_SOURCE = (
 
 
 def write_repository(
-    folder: Path, config: EngineConfig, *, decoupled: bool = True, pipeline: str = "default"
+    folder: Path,
+    config: EngineConfig,
+    *,
+    decoupled: bool = True,
+    pipeline: str = "default",
+    generation_url: str | None = None,
 ) -> None:
     """Replaces the pipeline's own files in `folder`, and leaves any other alone."""
-    if pipeline not in PIPELINES:
-        raise ConfigError(f"pipeline is {pipeline!r}, but must be one of {', '.join(PIPELINES)}.")
-    for model in MODELS_OF[pipeline](config, decoupled):
+    for model in pipelines.models_of(pipeline, config, decoupled, generation_url):
         version = folder / model.config["name"] / "1"
         version.mkdir(parents=True, exist_ok=True)
         (version.parent / "config.pbtxt").write_text(_CONFIG_HEADER + pbtxt.render(model.config))

@@ -9,6 +9,7 @@ import numpy as np
 from beamwright.outputs import PromptOutput, RequestOutput, SequenceOutput
 from beamwright.sampling_config import SamplingConfig
 from beamwright.triton_backend import arrays, tensors
+from beamwright.triton_backend.disaggregation import phases
 
 Response = dict[str, np.ndarray]
 
@@ -37,6 +38,8 @@ class RowEncoder:
                 response["settled_lengths"] = np.array([output.settled], np.int32)
             if output.prompt is not None and position == 0:
                 response |= _prompt_tensors(output.prompt)
+            if output.context_phase_params is not None and position == 0:
+                response[phases.PAYLOAD] = phases.encode(output.context_phase_params)
             yield response
 
     def _sequences(self, sequences: Sequence[SequenceOutput]) -> Response:
@@ -103,7 +106,7 @@ def _row_of(response: Response, name: str) -> np.ndarray:
 
 
 def _padding_for(dtype: np.dtype) -> Any:
-    return {"O": b"", "i": -1, "f": 0}[dtype.kind]
+    return {"O": b"", "i": -1, "u": 0, "f": 0}[dtype.kind]
 
 
 def _padded(rows: Sequence[Any], dtype: type[np.generic], *entry_shape: int) -> np.ndarray:

@@ -38,7 +38,13 @@ CORE_PLACEHOLDERS = (
 FORWARDED_INPUTS = (*FIELD_INPUTS, STOP, *TEXT_PLACEHOLDERS)
 """What a text entry point hands to the core as it came."""
 TEXT_INPUTS = (TEXT_INPUT, *FORWARDED_INPUTS)
-CORE_INPUTS = (*TOKEN_INPUTS, *FIELD_INPUTS, STOP, *CORE_PLACEHOLDERS)
+PHASE_PARAMS = TensorSpec(
+    "context_phase_params",
+    "UINT8",
+    LIST,
+    "On the core, for a `context_only` request: see [pipelines.md](pipelines.md).",
+)
+CORE_INPUTS = (*TOKEN_INPUTS, *FIELD_INPUTS, STOP, *CORE_PLACEHOLDERS, PHASE_PARAMS)
 
 # fmt: off
 TEXT_OUTPUTS = (
@@ -88,6 +94,9 @@ RESULT_OUTPUTS = (
 )
 # fmt: on
 OUTPUTS = (*RESULT_OUTPUTS, *PERF_OUTPUTS)
+CORE_OUTPUTS = (*OUTPUTS, PHASE_PARAMS)
+ERROR = TensorSpec("error", "STRING", (2,))
+"""A failure's code and message, for a BLS caller that asked for `errors_as_output`."""
 
 PREPROCESSING_INPUTS = (
     TensorSpec("QUERY", "STRING", SCALAR),

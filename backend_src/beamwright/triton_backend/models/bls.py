@@ -9,7 +9,7 @@ from beamwright.errors import InvalidRequestError
 from beamwright.triton_backend import lifecycle
 from beamwright.triton_backend.model_configs import CORE, PREPROCESSING
 from beamwright.triton_backend.parameters import read_parameters
-from beamwright.triton_backend.relay import Call, Relay, Tensors
+from beamwright.triton_backend.relay import Call, Relay, Tensors, stop_on
 from beamwright.triton_backend.tensors import TOKENIZED_AS
 
 _PARAMETERS = {"tensorrt_llm_model_name": str, "max_open_requests": int}
@@ -23,7 +23,7 @@ class TritonPythonModel:
             self._core = parameters.get("tensorrt_llm_model_name", CORE)
             self._relay = Relay(
                 self._route,
-                cores=[self._core],
+                self._send_stop,
                 unary=not pb_utils.using_decoupled_model_transaction_policy(model_config),
                 max_open=parameters.get("max_open_requests", _DEFAULT_MAX_OPEN_REQUESTS),
             )
@@ -34,6 +34,9 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._relay.close()
+
+    def _send_stop(self, request_id: str) -> None:
+        stop_on([self._core], request_id)
 
     def _route(self, call: Call) -> Iterator[Tensors]:
         inputs = self._core_inputs(call)

@@ -1,6 +1,5 @@
 """`tensorrt_llm`: owns an engine, and takes token ids."""
 
-import json
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import Any
 from beamwright.errors import BeamwrightError
 from beamwright.triton_backend import lifecycle
 from beamwright.triton_backend import request_decoding as decoding
+from beamwright.triton_backend.disaggregation import phases
 from beamwright.triton_backend.dispatcher import Dispatcher
 from beamwright.triton_backend.job import Delivery, Job
 from beamwright.triton_backend.metrics import Metrics
@@ -60,17 +60,15 @@ class TritonPythonModel:
             self._stop(request.request_id())
             reply.send({}, final=True)
             return
-        parameters = json.loads(request.parameters())
-        decoding.check_parameters(parameters)
+        decoding.check_parameters(reply.parameters.keys() - {phases.REQUEST_TYPE})
         rows = decoding.decode_requests(inputs, request.timeout() / 1e6 or None)
+        rows = phases.assign(rows, inputs, reply.parameters, reply.wanted)
         delivery = self._delivery
-        if delivery is Delivery.DECOUPLED and decoding.CALLER_ID in parameters:
-            # Until its first response, a BLS call holds one of the few threads its model has.
-            reply.send({}, final=False)
-            if parameters.get(decoding.CALLER_IS_UNARY):
+        if delivery is Delivery.DECOUPLED:
+            reply.acknowledge()
+            if reply.parameters.get(decoding.CALLER_IS_UNARY):
                 delivery = Delivery.ONE_ROW
-        ids = {request.request_id(), parameters.get(decoding.CALLER_ID, "")}
-        self._dispatcher.start(Job(self._engine, rows, reply, delivery, ids))
+        self._dispatcher.start(Job(self._engine, rows, reply, delivery))
 
     def _stop(self, request_id: str) -> None:
         decoding.check_stop_target(request_id)
