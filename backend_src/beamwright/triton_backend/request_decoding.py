@@ -52,7 +52,7 @@ def decode_requests(inputs: Inputs, timeout_seconds: float | None = None) -> lis
     for index in range(num_rows):
         row = {name: tensor[index] for name, tensor in inputs.items()}
         with naming_row(index, num_rows):
-            prompt, sampling = _prompt(row), _sampling(row)
+            prompt, sampling = prompt_of(row), _sampling(row)
         requests.append(
             Request(prompt_token_ids=prompt, sampling=sampling, timeout_seconds=timeout_seconds)
         )
@@ -69,7 +69,7 @@ def naming_row(index: int, num_rows: int) -> Iterator[None]:
         raise InvalidRequestError(f"Row {index}: {error}") from None
 
 
-def _prompt(row: Inputs) -> list[int]:
+def prompt_of(row: Inputs) -> list[int]:
     token_ids = row["input_ids"]
     length = row["input_lengths"].item() if "input_lengths" in row else len(token_ids)
     if not 0 <= length <= len(token_ids):
