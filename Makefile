@@ -34,8 +34,9 @@ bench: install
 bench-peers: install .venv-peers/.installed
 	$(BIN)/python -m scripts.bench.serving --peers .venv-peers $(ARGS)
 
-gpu-check: install
-	$(BIN)/python -m scripts.gpu_check $(ARGS)
+# Installs nothing, so that it runs offline on a machine that has its own torch.
+gpu-check:
+	$(if $(wildcard .venv/.installed),$(BIN)/python,python3) -m scripts.gpu_check $(ARGS)
 
 soak: install
 	$(BIN)/python -m scripts.soak $(ARGS)

@@ -24,6 +24,8 @@ class EngineConfig:
     trust_remote_code: bool = False
     kernels: str = "auto"
     cuda_graphs: bool = True
+    engines_per_device: int = 1
+    """Engines that share the device. Each takes that share of its threads and free memory."""
 
     max_batch_size: int = 256
     """Sequences in one step. Each beam counts as one."""
@@ -71,6 +73,7 @@ class EngineConfig:
 
 
 _LEAST_VALUES = {
+    "engines_per_device": 1,
     "max_batch_size": 1,
     "max_num_tokens": 1,
     "max_seq_len": 2,

@@ -16,6 +16,8 @@ class InvalidRequestError(BeamwrightError, ValueError):
 
     @classmethod
     def for_field(cls, name: str, value: object, allowed: str) -> "InvalidRequestError":
+        if isinstance(value, float):
+            value = float(f"{value:.7g}")  # As it was typed, before float32 rounded it.
         return cls(f"{name} is {reprlib.repr(value)}, but must be {allowed}.")
 
 

@@ -38,7 +38,7 @@ def number(allowed: str = "finite", accepts: Callable[[float], bool] = math.isfi
             raise _refusal(name, value, "within the range of float32")
         rounded = float(np.float32(float(value)))
         if not accepts(rounded):
-            raise _refusal(name, float(f"{rounded:.7g}"), allowed)
+            raise _refusal(name, rounded, allowed)
         return rounded
 
     return check

@@ -12,6 +12,8 @@ class Request:
     sampling: SamplingConfig
     timeout_seconds: float | None = None
     """Counted from submission. Past it the request fails with `RequestTimeoutError`."""
+    is_cancelled: bool = False
+    """Cancelled on its way to the engine: it is answered as such, and nothing is computed."""
     context_only: bool = False
     """Compute the prompt, generate nothing, and return `context_phase_params`."""
     context_phase_params: bytes | None = None

@@ -42,6 +42,7 @@ class AdmittedRequest:
     prompt_text: str | None
     """`None` when the output leaves the prompt out."""
     num_draft_tokens: int
+    is_cancelled: bool
     context_only: bool
     imported_blocks: Tensor | None
 
@@ -92,6 +93,7 @@ class Admission:
             cache_salt=cache_salt,
             prompt_text=self._prompt_text(sampling, prompt),
             num_draft_tokens=self._count_drafts(sampling),
+            is_cancelled=request.is_cancelled,
             context_only=request.context_only,
             imported_blocks=None
             if payload is None

@@ -21,7 +21,7 @@ class Intake:
         rules, sampling = admitted.rules, request.sampling
         guide = None
         is_guided = sampling.guided_decoding_guide_type or sampling.has_reasoning_trigger
-        if is_guided and not request.context_only:
+        if is_guided and not (request.context_only or request.is_cancelled):
             guide = self._guides.submit(sampling, sorted(rules.end_ids), rules.max_new_tokens)
             guide.add_done_callback(lambda _: self._queue.wake())
         generation = Generation(admitted, deliver, guide, request.timeout_seconds)

@@ -51,6 +51,8 @@ class EngineLoop:
                 self._line.append(item)
                 if item.deadline is not None:
                     self._deadlines[item] = item.deadline
+                if item.request.is_cancelled:
+                    self._end(item)
             case Control():
                 self._line.append(item)
             case Cancel(target):
