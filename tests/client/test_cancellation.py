@@ -28,7 +28,7 @@ class Engine:
             return float(re.search(rf"{pattern}\S* (\S+)$", response.read().decode(), re.M)[1])
 
     def wait_for_active(self, count):
-        wait_until(lambda: self._metric('request_type="active"') == count, 120)
+        wait_until(lambda: self._metric('request_type="active"') == count)
 
     def assert_stopped_early(self):
         self.wait_for_active(0)

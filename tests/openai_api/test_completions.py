@@ -10,6 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from beamwright_client import Client
 from tests.support.openai_api import GPT2
 
+# The SDK marks this whole route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 FRANCE = "The capital of France is"
 COUNTING = "one, two, three, four,"
 CAPITALS = f"{FRANCE} Paris. The capital of Germany is Berlin. The capital of Japan is"

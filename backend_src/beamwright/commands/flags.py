@@ -22,7 +22,7 @@ _COUNTS = {
     "kv_cache_tokens": "size of the KV cache (default: from free memory)",
     "num_draft_tokens": "speculation for requests that do not say (default: %(default)s, off)",
     "lora_cache_bytes": "room for adapters sent as tensors (default: %(default)s)",
-    "engines_per_device": "engines that share its threads and memory (default: %(default)s)",
+    "engines_per_device": "engines that share the threads and memory (default: %(default)s)",
 }
 _SWITCHES = {
     "--trust-remote-code": ("trust_remote_code", "run Python code that comes with the model"),
@@ -108,7 +108,7 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
         )
     for name, text in _COUNTS.items():
         flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, type=int, default=getattr(defaults, name, 1), metavar="N", help=text)
+        group.add_argument(flag, type=int, default=getattr(defaults, name), metavar="N", help=text)
     for flag, (name, text) in _SWITCHES.items():
         action = "store_false" if getattr(defaults, name) else "store_true"
         group.add_argument(flag, dest=name, action=action, help=text)
@@ -153,9 +153,12 @@ def engine_config_from(arguments: argparse.Namespace) -> EngineConfig:
 def write_repository_from(
     arguments: argparse.Namespace, config: EngineConfig, folder: Path
 ) -> None:
-    url = {} if arguments.generation_url is None else {"generation_url": arguments.generation_url}
     write_repository(
-        folder, config, decoupled=arguments.decoupled, pipeline=arguments.pipeline, **url
+        folder,
+        config,
+        decoupled=arguments.decoupled,
+        pipeline=arguments.pipeline,
+        generation_url=arguments.generation_url,
     )
 
 

@@ -75,6 +75,12 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
     template = model.template
     if template is None:
         raise InvalidRequestError(f"{model.name} has no chat template. Use /v1/completions.")
+    urls = image_urls(body.messages)
+    if urls and not model.takes_images:
+        raise InvalidRequestError(
+            "messages holds an image_url part, but this server takes no images. "
+            "That needs a vision model and --pipeline multimodal."
+        )
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
     keywords.set_from("max_completion_tokens", max_tokens=body.max_completion_tokens)
@@ -99,8 +105,8 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
         closed = template.closes_reasoning(conversation, model.reasoning_end)
         _set_trigger(keywords, None if closed else model.reasoning_end)
     job = _job(body, model, keywords, [prompt], (body.top_logprobs or 0) if body.logprobs else None)
-    if urls := image_urls(body.messages):
-        job = _with_images(job, urls, model)
+    if urls:
+        job = _with_images(job, urls)
     return replace(
         job,
         may_call_tools=may_call,
@@ -139,13 +145,8 @@ def _is_token_ids(entry: Any) -> bool:
     )
 
 
-def _with_images(job: Job, urls: list[str], model: ServedModel) -> Job:
+def _with_images(job: Job, urls: list[str]) -> Job:
     """Triton checks the URLs, and widens each image's one token in the prompt to its own many."""
-    if not model.takes_images:
-        raise InvalidRequestError(
-            "messages holds an image_url part, but this server takes no images. "
-            "That needs a vision model and --pipeline multimodal."
-        )
     if job.fields.get("return_context_logits"):
         raise InvalidRequestError(
             "return_context_logits with an image gives more numbers than a JSON reply holds."
