@@ -65,6 +65,10 @@ class SentImage:
             )
         return cls(name, width, height, pixels)
 
+    @property
+    def num_bytes(self) -> int:
+        return memoryview(self.content).nbytes
+
     def digest(self) -> bytes:
         digest = hashlib.sha256(f"{type(self.content)} {self.width} {self.height} ".encode())
         digest.update(self.content if isinstance(self.content, bytes) else self.content.data)

@@ -1,7 +1,7 @@
 """Puts images into prompts: token ids from the vocabulary's size up, and the table they index."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +28,7 @@ class _EmbeddedImage:
 
 
 class PromptEncoder:
-    """Any thread may call `place`, and one at a time `encode`."""
+    """Any thread may call it, but only one at a time may `encode` prompts that have images."""
 
     def __init__(self, vision: VisionModel, cache_bytes: int = _CACHE_BYTES) -> None:
         self._vision = vision
@@ -50,15 +50,26 @@ class PromptEncoder:
             )
         return Prompt(token_ids, images)
 
-    def encode(self, prompts: Sequence[Prompt]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each prompt's token ids, and their tables as `[prompts, most rows, hidden_size]`."""
+    def encode(
+        self, prompts: Sequence[Prompt], check: Callable[[], None] = lambda: None
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each prompt's token ids, and their tables as `[prompts, most rows, hidden_size]`.
+
+        `check` runs before the work on each image, and may raise to end it.
+        """
         # Every refusal comes before the tower, which is most of the cost.
         images: dict[bytes, PreparedImage | _EmbeddedImage] = {}
         digests = [[image.digest() for image in prompt.images] for prompt in prompts]
-        expanded = [self._expand(*pair, images) for pair in zip(prompts, digests, strict=True)]
+        expanded = [
+            self._expand(prompt, keys, images, check)
+            for prompt, keys in zip(prompts, digests, strict=True)
+        ]
         places = [np.flatnonzero(ids == self._vision.image_token_id) for ids in expanded]
         table = self._new_table(len(prompts), max(map(len, places)))
-        rows = {digest: self._embed(digest, image) for digest, image in images.items()}
+        rows = {}
+        for digest, image in images.items():
+            check()
+            rows[digest] = self._embed(digest, image)
         for index, (token_ids, place) in enumerate(zip(expanded, places, strict=True)):
             if digests[index]:
                 token_ids[place] = self._vision.vocab_size + np.arange(len(place))
@@ -70,6 +81,7 @@ class PromptEncoder:
         prompt: Prompt,
         digests: Sequence[bytes],
         images: dict[bytes, PreparedImage | _EmbeddedImage],
+        check: Callable[[], None],
     ) -> np.ndarray:
         """Adds the prompt's images to `images`."""
         vision, length = self._vision, len(prompt.token_ids)
@@ -78,6 +90,7 @@ class PromptEncoder:
         pieces = [first]
         for image, digest, text in zip(prompt.images, digests, texts, strict=True):
             if digest not in images:
+                check()
                 images[digest] = self._recent.get(digest) or vision.prepare(image.decode())
             pieces += [images[digest].token_ids, text[1:]]
             length += len(images[digest].token_ids) - 1

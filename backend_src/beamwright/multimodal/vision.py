@@ -98,13 +98,16 @@ def _load_tower(
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # Or it lists each weight that it skips.
     try:
-        whole = AutoModelForImageTextToText.from_pretrained(
+        whole, report = AutoModelForImageTextToText.from_pretrained(
             config.model,
             config=model_config,
             dtype=dtype,
             trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
         )
     finally:
         transformers_logging.set_verbosity(verbosity)
+    if report["missing_keys"]:  # transformers fills these with random numbers.
+        raise ValueError(f"its checkpoint lacks {min(report['missing_keys'])}.")
     whole.set_submodule(LANGUAGE_MODEL_PATHS[model_config.model_type], nn.Identity())
     return whole.model.to(device).eval()

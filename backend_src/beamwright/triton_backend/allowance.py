@@ -2,10 +2,14 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from beamwright.triton_backend.open_requests import POLL_SECONDS
+
+if TYPE_CHECKING:
+    from beamwright.triton_backend.relay import Call
 
 _WAKE_UPS_PER_POLL = 50
 """With more waiting than this, each looks less often at whether it should give up."""
@@ -19,14 +23,15 @@ class Allowance:
         self._lock = threading.Lock()
 
     @contextmanager
-    def holding(self, amount: int, gives_up: Callable[[], bool]) -> Iterator[None]:
-        """Waits for the amount, or until `gives_up`. More than the total waits for all of it."""
+    def holding(self, amount: int, call: "Call") -> Iterator[None]:
+        """Waits for the amount, unless the call is cancelled. More than the total takes it all."""
         amount, granted = min(amount, self.total), threading.Event()
         with self._lock:
             self._line[granted] = amount
             self._grant()
         try:
-            while not granted.is_set() and not gives_up():
+            while not granted.is_set() and not call.is_cancelled:
+                call.microseconds_left()  # Raises once there are none.
                 granted.wait(POLL_SECONDS * max(1, len(self._line) / _WAKE_UPS_PER_POLL))
             yield
         finally:

@@ -1,7 +1,9 @@
 """The models of the pipeline: two cores behind a router, which stands where the core does."""
 
 import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
@@ -9,16 +11,39 @@ from beamwright.triton_backend import model_configs as models
 from beamwright.triton_backend import tensors
 from beamwright.triton_backend.disaggregation.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.model_configs import Model
+from beamwright.triton_backend.parameters import read_parameters
 
 CONTEXT = "context"
 GENERATION = "generation"
 ROUTER = "disaggregated_serving_bls"
-PEER_TIMEOUT_SECONDS = 10
-MAX_OPEN_TOKENS = 2**16
-"""Prompt tokens whose keys and values may be outside the context engine at one time."""
 
 _SPECULATION = {"num_draft_tokens": 0, "draft_model": None}
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings:
+    """The parameters in the router's config."""
+
+    context_model_name: str = CONTEXT
+    generation_model_name: str = GENERATION
+    generation_url: str = ""
+    peer_timeout_seconds: int = 10
+    max_open_requests: int = 4096
+    max_open_tokens: int = 2**16
+    """Prompt tokens whose keys and values may be outside the context engine at one time."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if isinstance(value, int) and value < 1:
+                raise ConfigError(f"{name} is {value}, but must be an integer from 1 up.")
+        if self.generation_url:
+            _check_address(self.generation_url)
+
+    @classmethod
+    def read(cls, model_config: Mapping[str, Any]) -> Self:
+        kinds = {spec.name: type(spec.default) for spec in fields(cls)}
+        return cls(**read_parameters(model_config, kinds))
 
 
 def disaggregated_models(
@@ -45,29 +70,27 @@ def disaggregated_models(
     ]
 
 
-def check_address(url: str) -> None:
+def _check_address(url: str) -> None:
     match = _ADDRESS.fullmatch(url)
     if match is None or not 0 < int(match["port"]) < 2**16:
         raise ConfigError(f"generation_url is {url!r}, but must be a gRPC address: HOST:PORT.")
 
 
 def _check_remote(config: EngineConfig, url: str) -> None:
-    check_address(url)
+    _check_address(url)
     for name in (*_SPECULATION, "exclude_input_in_output"):
         if getattr(config, name):
             raise ConfigError(f"{name} acts on generation, so set it on the server at {url}.")
 
 
 def _router(config: EngineConfig, decoupled: bool, generation_url: str | None) -> Model:
-    parameters = {
-        "context_model_name": CONTEXT,
-        "generation_model_name": GENERATION if generation_url is None else models.CORE,
-        "generation_url": generation_url,
-        "peer_timeout_seconds": PEER_TIMEOUT_SECONDS,
-        "max_open_requests": config.max_queue_size + config.max_batch_size,
-        "max_open_tokens": max(MAX_OPEN_TOKENS, config.kv_cache_tokens or 0),
-    }
+    settings = RouterSettings(
+        generation_model_name=models.CORE if generation_url else GENERATION,
+        generation_url=generation_url or "",
+        max_open_requests=config.max_queue_size + config.max_batch_size,
+        max_open_tokens=max(RouterSettings.max_open_tokens, config.kv_cache_tokens or 0),
+    )
     inputs = [spec for spec in tensors.CORE_INPUTS if spec.name != PAYLOAD]
     return models.python_model(
-        ROUTER, "disaggregated", parameters, inputs, tensors.OUTPUTS, decoupled
+        ROUTER, "disaggregated", asdict(settings), inputs, tensors.OUTPUTS, decoupled
     )

@@ -13,13 +13,13 @@ import numpy as np
 from beamwright.errors import InvalidRequestError
 from beamwright.fields import SCALAR
 from beamwright.request import Request
-from beamwright.triton_backend.tensors import TensorSpec
+from beamwright.triton_backend.tensors import PHASE_PARAMS, TensorSpec
 
 REQUEST_TYPE = "request_type"
 BOTH_PHASES = "context_and_generation"
 CONTEXT_ONLY = "context_only"
 GENERATION_ONLY = "generation_only"
-PAYLOAD = "context_phase_params"
+PAYLOAD = PHASE_PARAMS.name
 IS_CANCELLED = TensorSpec("is_cancelled", "BOOL", SCALAR)
 """Set by an earlier step of a pipeline, so that the core answers in its usual form."""
 
@@ -75,8 +75,6 @@ def encode(payload: bytes) -> np.ndarray:
 
 def join(rows: Sequence[np.ndarray]) -> np.ndarray:
     """The rows' tensors end to end, folded so that Triton sees the request's batch axis."""
-    if len(rows) == 1:
-        return rows[0]
     padding = np.zeros((1, -sum(row.size for row in rows) % (len(rows) * _WORD.itemsize)), np.uint8)
     return np.concatenate([*rows, padding], axis=1).reshape(len(rows), -1)
 

@@ -1,0 +1,38 @@
+"""`disaggregated_serving_bls`: takes the core's tensors, and has two cores share the work."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from beamwright.triton_backend import lifecycle
+from beamwright.triton_backend.disaggregation import configs
+from beamwright.triton_backend.disaggregation.peer import Peer
+from beamwright.triton_backend.disaggregation.router import Router
+from beamwright.triton_backend.relay import Relay
+
+
+class TritonPythonModel:
+    def initialize(self, args: Mapping[str, str]) -> None:
+        with lifecycle.loading(args) as model_config:
+            settings = configs.RouterSettings.read(model_config)
+            url, generation = settings.generation_url, settings.generation_model_name
+            self._peer = Peer(url, generation, settings.peer_timeout_seconds) if url else None
+            router = Router(
+                settings.context_model_name, self._peer or generation, settings.max_open_tokens
+            )
+            self._relay = Relay(
+                router.route,
+                router.send_stop,
+                unary=not pb_utils.using_decoupled_model_transaction_policy(model_config),
+                max_open=settings.max_open_requests,
+            )
+
+    def execute(self, requests: Sequence[Any]) -> None:
+        for request in requests:
+            self._relay.accept(request)
+
+    def finalize(self) -> None:
+        self._relay.close()
+        if self._peer:
+            self._peer.close()
