@@ -22,7 +22,8 @@ ERRORS_AS_OUTPUT = "errors_as_output"
 """Request parameter of any BLS caller. Triton 2.51 drops the code of an error on its way there,
 and loses the whole error, so that the caller hangs, if another response came before it."""
 
-_HARMLESS_PARAMETERS = frozenset({"Streaming", CALLER_ID, CALLER_IS_UNARY, ERRORS_AS_OUTPUT})
+# /generate makes its key `id` both the request's id and a parameter.
+_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERRORS_AS_OUTPUT})
 
 
 def is_stop(inputs: Inputs) -> bool:
