@@ -1,6 +1,6 @@
 """Compiles the GPU set for a card that need not be there, and prints what came out as JSON.
 
-    python -m tests.gpu.cross_compile CAPABILITY MODEL...
+    python -m tests.gpu.cross_compile CAPABILITY [MODEL...]
 
 The real launchers are called, with launching turned off, so these are the very variants that a
 server compiles: first in its warm-up, then any that a later batch would still ask for.
@@ -54,7 +54,7 @@ MODELS = {
 def main(capability, *models):
     compiled = _compile_instead_of_launching(int(capability))
     report = []
-    for model in models:
+    for model in models or MODELS:
         for phase, vary in (("warm-up", lambda arguments: [arguments]), ("later", _other_batches)):
             known = set(compiled)
             for name, arguments in all_trials(MODELS[model]):

@@ -32,7 +32,7 @@ MODULE_IDS = {
 def adapted_oracle(model, *, seed=0, base=None, **options):
     """Its matrices are exact in float16, the type that the wire carries."""
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options}
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         adapted = get_peft_model(base or load_oracle(model), LoraConfig(**options)).eval()
         for name, weight in adapted.named_parameters():

@@ -75,7 +75,7 @@ def save_tiny_model(folder, architecture="llama", *, seed=0, **config_overrides)
     config = AutoConfig.for_model(text_type, **settings)
     if has_vision:
         config = _with_vision(architecture, config)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         builder = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
         model = builder.from_config(config)

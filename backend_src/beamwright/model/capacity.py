@@ -8,7 +8,7 @@ from beamwright.errors import ConfigError
 
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 _CPU_CACHE_SHARE = 0.25
-"""A host's memory is shared with other programs, other engines among them."""
+"""A host's memory is shared with other programs."""
 _GPU_WORKING_BYTES = 3 * 2**30
 """Activations, CUDA graphs and the libraries' own buffers."""
 
@@ -67,9 +67,9 @@ def plan_capacity(
 
 
 def _cache_budget(config: EngineConfig, device_type: str, free: int, step_logits_bytes: int) -> int:
+    free //= config.engines_per_device
     if device_type == "cpu":
         return int(free * _CPU_CACHE_SHARE)
     # Logits exist up to three times: as computed, as log-probabilities, and in kernels' scratch.
     headroom = 3 * step_logits_bytes + config.lora_cache_bytes + _GPU_WORKING_BYTES
-    budget = max(free - headroom, free // 4)
-    return budget // 2 if config.draft_model else budget
+    return max(free - headroom, free // 4)

@@ -21,6 +21,7 @@ from beamwright.scheduling.step_plan import StepPlan
 Forward = Callable[[StepInputs], Tensor]
 Work = Callable[[], None]
 
+GRAPH_ADVICE = "Start with --no-cuda-graphs, or with --kernels reference."
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 """Past the last, launches are too small a part of a step to be worth a graph's memory."""
 
@@ -86,10 +87,15 @@ class DecodeGraphs:
         self._logits[:rows].copy_(self._forward(step))
 
     def covers(self, plan: StepPlan) -> bool:
-        """Whether each sequence brings one token, wants its logits and uses the base model."""
+        """Whether each sequence brings one token, wants its logits and uses the base model.
+
+        A prompt table matters only while its rows are being read.
+        """
         rows = len(plan.context_lengths)
         is_decode = len(plan.token_ids) == len(plan.logit_rows) == rows
-        return is_decode and rows <= self.buckets[-1] and not any(plan.variants)
+        if not is_decode or rows > self.buckets[-1] or plan.token_ids.max() >= self.vocab_size:
+            return False
+        return not any(variant and variant.adapter for variant in plan.variants)
 
     @torch.inference_mode()
     def replay(self, plan: StepPlan) -> Tensor:
@@ -141,10 +147,8 @@ def capture_graphs(
             gc.collect()
             graphs.capture(partial(_record, torch.cuda.Stream(), torch.cuda.graph_pool_handle()))
     except RuntimeError as error:
-        raise ConfigError(
-            f"Capturing CUDA graphs failed: {' '.join(str(error).split())[:300]} "
-            "Start with --no-cuda-graphs, or with --kernels reference."
-        ) from error
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise ConfigError(f"Capturing CUDA graphs failed: {cause}. {GRAPH_ADVICE}") from error
     return graphs
 
 

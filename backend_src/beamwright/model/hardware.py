@@ -1,6 +1,7 @@
 """The device to run on, the number format that suits it, and the memory it has left."""
 
 import gc
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,11 @@ def choose_device(name: str) -> torch.device:
         return torch.device(name)
     cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     card = "cuda:0" if name == "cuda" else name
+    if card.startswith("cuda") and not torch.backends.cuda.is_built():
+        raise ConfigError(
+            f"device is {name!r}, but torch {torch.__version__} was built without CUDA. "
+            "Install a CUDA build, or start with --device cpu."
+        )
     if card not in cards:
         choices = ", ".join(["auto", "cpu", *cards])
         raise ConfigError(f"device is {name!r}, but on this machine must be one of {choices}.")
@@ -40,6 +46,12 @@ def choose_dtype(name: str, device: torch.device, model_config: Any) -> torch.dt
 def _cpu_has_bfloat16() -> bool:
     """Emulated bfloat16 is slower than float32."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@cache
+def share_threads(num_engines: int) -> None:
+    """Once a process, since a draft model asks too. Full OpenMP teams spin against each other."""
+    torch.set_num_threads(max(1, torch.get_num_threads() // num_engines))
 
 
 def free_bytes(device: torch.device) -> int:

@@ -54,6 +54,7 @@ def all_trials(shape: ModelShape) -> Iterator[Trial]:
         hidden, qkv_width = shape.hidden_size, (shape.layers[0].heads + 2 * kv_heads) * head_dim
         for update in (None, normal(3, hidden)):
             yield "add_rms_norm", (update, normal(3, hidden), normal(hidden), 1e-5)
+        yield "add_rms_norm", (None, normal(3, head_dim), normal(head_dim), 1e-5)
         rotation = (torch.tensor([2, 0, 3]), normal(4, head_dim, dtype=torch.float32))
         yield "rotate_and_cache", (normal(3, qkv_width), *rotation, *caches, slots)
         yield "silu_gate", (normal(3, 2 * shape.gated_width),)

@@ -12,11 +12,14 @@ from beamwright.engine_config import EngineConfig
 from beamwright.kernels import load_kernels
 from beamwright.model import fused
 from beamwright.model.capacity import check_length, plan_capacity
-from beamwright.model.hardware import choose_device, choose_dtype, free_bytes
+from beamwright.model.graphs import DecodeGraphs, capture_graphs
+from beamwright.model.hardware import choose_device, choose_dtype, free_bytes, share_threads
+from beamwright.model.kernel_trials import ModelShape
 from beamwright.model.kv_cache import KVCache, shape_of_block
 from beamwright.model.loading import LoadedModel, load_model
 from beamwright.model.lora.adapter import applied
 from beamwright.model.lora.store import AdapterStore
+from beamwright.model.self_check import check_graphs, check_kernels
 from beamwright.model.step_inputs import StepInputs, upload, upload_step
 from beamwright.model.stock import StockNetwork
 from beamwright.model.support import failures_as, longest_sequence, read_supported_config
@@ -40,7 +43,11 @@ class ModelRunner:
         longest = check_length(config, longest_sequence(model_config.get_text_config()))
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device, model_config)
+        if self.device.type == "cpu" and config.engines_per_device > 1:
+            share_threads(config.engines_per_device)
         self.kernels = load_kernels(self.device, config.kernels)
+        self._has_gpu_kernels = self.device.type == "cuda" and config.kernels == "auto"
+        self.graphs: DecodeGraphs | None = None
         loaded = load_model(config, model_config, self.device, self.dtype)
         self.eos_token_ids = loaded.eos_token_ids
         self.vocab_size, self.hidden_size = loaded.module.get_input_embeddings().weight.shape
@@ -60,10 +67,23 @@ class ModelRunner:
         probe = Probe(model, self.vocab_size) if needs_probe(model) else None
         is_fused = fused.can_fuse(model, self.layers)
         self._weights = Weights(loaded, self.kernels, fused.MERGES if is_fused else {})
+        if self._has_gpu_kernels:
+            # Before the probe, which would blame the model for a kernel's fault.
+            self._check_kernels(model.config.intermediate_size if is_fused else None)
         if probe:
             network, cache = self._build_network(model, False), self._new_cache(PROBE_BLOCKS)
             probe.check(lambda plan: network(upload_step(plan, self.device), cache))
         return is_fused
+
+    def _check_kernels(self, gated_width: int | None) -> None:
+        shape = ModelShape(
+            layers=self.layers,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            dtype=self.dtype,
+            gated_width=gated_width,
+        )
+        check_kernels(self.kernels, shape, self.device)
 
     def _allocate_cache(self, longest: int | None) -> None:
         capacity = plan_capacity(
@@ -90,17 +110,32 @@ class ModelRunner:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Compiles the model's kernels, so that no request waits for that."""
+        """Compiles the model's kernels and captures its graphs, so that no request waits for that."""
         copies = torch.tensor([[0, 1]], device=self.device)
         self.kernels.copy_blocks(self._new_cache(2).tensor, copies)
         for plan in warm_up_plans(self.max_seq_len):
             self._run_eagerly(plan)
+        if self._has_gpu_kernels and self._config.cuda_graphs:
+            self._capture_graphs()
+
+    def _capture_graphs(self) -> None:
+        self.graphs = capture_graphs(
+            lambda step: self.network(step, self.cache),
+            self.device,
+            max_batch_size=self._config.max_batch_size,
+            max_seq_len=self.max_seq_len,
+            vocab_size=self.vocab_size,
+        )
+        if self.graphs:
+            check_graphs(self.graphs, self._run_eagerly, self.cache.tensor)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> Tensor:
         """Float32 logits `[len(plan.logit_rows), vocab]`, the caller's until the next call."""
         if len(plan.block_copies):
             self.kernels.copy_blocks(self.cache.tensor, upload(plan.block_copies, self.device))
+        if self.graphs and self.graphs.covers(plan):
+            return self.graphs.replay(plan)
         return self._run_eagerly(plan)
 
     def _run_eagerly(self, plan: StepPlan) -> Tensor:

@@ -1,4 +1,4 @@
-"""Warm-up checks of the GPU's kernels and graphs, so that a fault stops the start, not a request.
+"""Start-up checks of the GPU's kernels and graphs, so that a fault stops the start, not a request.
 
 Tolerances are wide enough for any order of rounding, and far below what a wrong index does.
 """
@@ -7,57 +7,23 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE, EngineConfig
+from beamwright.engine_config import BLOCK_SIZE
 from beamwright.errors import ConfigError
 from beamwright.kernels import reference
 from beamwright.kernels.interface import Kernels
-from beamwright.model.graphs import DecodeGraphs, capture_graphs
+from beamwright.model.graphs import GRAPH_ADVICE, DecodeGraphs
 from beamwright.model.kernel_trials import ModelShape, Trial, all_trials, copy_to
 from beamwright.scheduling.step_plan import StepPlan
 
-if TYPE_CHECKING:
-    from beamwright.model.runner import ModelRunner
-
-_GPU_SET = "beamwright.kernels.gpu"
 _KERNEL_ADVICE = "Start with --kernels reference to serve without the GPU kernels."
-_GRAPH_ADVICE = "Start with --no-cuda-graphs, or with --kernels reference."
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _PROMPT_LENGTH = 300
-
-
-def warm_up_gpu(
-    runner: "ModelRunner", config: EngineConfig, mlp_width: int | None
-) -> DecodeGraphs | None:
-    """Checks the kernels, then captures and checks the graphs. Other kernel sets need neither."""
-    if getattr(runner.kernels, "__name__", None) != _GPU_SET:
-        return None
-    shape = ModelShape(
-        layers=runner.layers,
-        vocab_size=runner.vocab_size,
-        hidden_size=runner.hidden_size,
-        dtype=runner.dtype,
-        gated_width=mlp_width,
-    )
-    check_kernels(runner.kernels, shape, runner.device)
-    if not config.cuda_graphs:
-        return None
-    network, cache = runner.network, runner.cache
-    graphs = capture_graphs(
-        lambda step: network(step, cache),
-        runner.device,
-        max_batch_size=config.max_batch_size,
-        max_seq_len=runner.max_seq_len,
-        vocab_size=runner.vocab_size,
-    )
-    if graphs:
-        check_graphs(graphs, runner.forward, cache.tensor)
-    return graphs
 
 
 @torch.inference_mode()
@@ -98,7 +64,7 @@ def check_graphs(graphs: DecodeGraphs, eager: Callable[[StepPlan], Tensor], cach
     for smaller, bucket in zip([0, *graphs.buckets], graphs.buckets, strict=False):
         # Only the first row writes its entry, and it gives NaN unless it does.
         positions = np.append(last, generator.integers(last, size=smaller))
-        with _stopping(f"The CUDA graph for {bucket} sequences", _GRAPH_ADVICE):
+        with _stopping(f"The CUDA graph for {bucket} sequences", GRAPH_ADVICE):
             cache[:, last // BLOCK_SIZE, :, last % BLOCK_SIZE].fill_(math.nan)
             found = graphs.replay(_decode_plan(prompt, positions))
             _compare_logits(found, expected[positions.tolist()], tolerance)

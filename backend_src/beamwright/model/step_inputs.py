@@ -29,8 +29,8 @@ class StepInputs:
         return hidden
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
+def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    tensor = torch.as_tensor(array)
     # A copy from memory that is not pinned would wait for the device.
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 

@@ -36,7 +36,7 @@ class AttentionLayout:
 
 
 def lay_out(query: Tensor, kv_heads: int, batch: AttentionBatch, window: int) -> AttentionLayout:
-    """A model meets two tile shapes at most, whatever its batches, so warm-up compiles all it needs."""
+    """A model meets two tile shapes at most, so warm-up compiles all that any batch needs."""
     tokens, heads, head_dim = query.shape
     group, sequences = heads // kv_heads, len(batch.context_lengths)
     padded_dim = max(triton.next_power_of_2(head_dim), LEAST_TILE)

@@ -48,6 +48,8 @@ def launch(function: Kernel, grid: tuple[int, ...], *arguments: Any, **options: 
 
     Only the grid's first axis may pass 65,535.
     """
+    # Triton's own default changes between releases.
+    options.setdefault("enable_fp_fusion", True)
     if all(grid):
         with torch.cuda.device_of(arguments[0]):
             function.variant_for(arguments)[grid](*arguments, **options)

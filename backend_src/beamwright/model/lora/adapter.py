@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from beamwright.model.projections import LowRankUpdate, Part
+from beamwright.model.step_inputs import upload
 
 LAYER_PATH = re.compile(r"\.(?P<layer>\d+)\.(?P<module>.+)")
 
@@ -47,10 +48,10 @@ def _fit(name: str, down: Tensor, up: Tensor, parts: Mapping[str, Part]) -> LowR
             f"its matrices for {name} are {list(down.shape)} and {list(up.shape)}, "
             f"but the model needs {list(needed[0])} and {list(needed[1])}."
         )
-    down, up = (matrix.to(projection.device, projection.dtype, copy=True) for matrix in (down, up))
+    down, up = (matrix.to(projection.dtype, copy=True) for matrix in (down, up))
     if not (down.isfinite().all() and up.isfinite().all()):
         raise ValueError(f"its matrices for {name} are not finite in {projection.dtype}.")
-    return LowRankUpdate(part, down, up)
+    return LowRankUpdate(part, upload(down, projection.device), upload(up, projection.device))
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Checks and measures the GPU path on a real card: `make gpu-check`."""

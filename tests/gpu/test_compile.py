@@ -1,0 +1,57 @@
+"""Real cubins for Ampere and Hopper, which show faults that the interpreter lets through."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from beamwright.kernels import gpu
+from beamwright.kernels.gpu.launch import Kernel
+from scripts.bench.harness import ROOT
+
+MODELS_BY_CAPABILITY = {80: ("llama-3-8b", "gemma-2-9b"), 90: ("llama-3-8b", "gpt2")}
+LEAST_SHARED_BYTES_OF_A_CARD = 99 * 1024
+
+
+def compile_for(capability):
+    command = [sys.executable, "-m", "tests.gpu.cross_compile", str(capability)]
+    command += MODELS_BY_CAPABILITY[capability]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def reports():
+    with ThreadPoolExecutor() as pool:
+        return {each: pool.submit(compile_for, each) for each in MODELS_BY_CAPABILITY}
+
+
+@pytest.fixture(params=MODELS_BY_CAPABILITY, ids="sm_{}".format)
+def compiled(request, reports):
+    return reports[request.param].result()
+
+
+def test_every_kernel_compiles(compiled):
+    modules = [each for name, each in sys.modules.items() if name.startswith(gpu.__name__)]
+    declared = {
+        name for each in modules for name, value in vars(each).items() if isinstance(value, Kernel)
+    }
+    assert {each["kernel"] for each in compiled} == declared
+
+
+def test_no_batch_needs_a_variant_that_the_start_did_not_compile(compiled):
+    assert [each for each in compiled if each["phase"] == "later"] == []
+
+
+def test_kernels_fit_the_registers_and_the_shared_memory(compiled):
+    assert [each for each in compiled if each["spilled_bytes"]] == []
+    assert max(each["shared_bytes"] for each in compiled) <= LEAST_SHARED_BYTES_OF_A_CARD
+
+
+def test_attention_uses_tensor_cores_except_in_float32(compiled):
+    for each in compiled:
+        if each["kernel"] == "_attend":
+            assert each["tensor_cores"] == (each["model"] != "gpt2")
