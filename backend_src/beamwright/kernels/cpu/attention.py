@@ -25,7 +25,6 @@ from beamwright.kernels.cpu.native.pointers import (
     per_word,
     prefetch,
 )
-from beamwright.kernels.cpu.native.threads import thread_count, thread_number
 from beamwright.kernels.cpu.native.tiles import PANEL, TILE_ROWS, multiply_tile, transpose_words
 from beamwright.kernels.cpu.native.vectors import LANES, lane_max, lane_sum, larger, select, spread
 from beamwright.kernels.interface import AttentionBatch
@@ -45,7 +44,7 @@ class _Settings(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    """One thread's memory. All rows but those of `scores` are `padded` long."""
+    """One part's memory. All rows but those of `scores` are `padded` long."""
 
     queries: Values
     block: Values
@@ -82,6 +81,8 @@ def paged_attention(
 
 @Kernel
 def attention_kernel(
+    part: int,
+    parts: int,
     query: Values,
     query_stride: int,
     key_cache: Values,
@@ -113,7 +114,7 @@ def attention_kernel(
         local_floats(_JOB_ROWS * LANES),
     )
     _clear(scratch.zeros, PANEL)
-    block_size, job, me, threads = BLOCK_SIZE * head_dim, -1, thread_number(), thread_count()
+    block_size, job = BLOCK_SIZE * head_dim, -1
     for sequence in range(sequences):
         start, stop = query_starts[sequence], query_starts[sequence + 1]
         table, length = block_tables + sequence * table_width, context_lengths[sequence]
@@ -122,7 +123,7 @@ def attention_kernel(
             rows = min(_JOB_ROWS, stop * group - first)
             for head in range(kv_heads):
                 job += 1
-                if job % threads != me:
+                if job % parts != part:
                     continue
                 offset, at = head * group * head_dim, head * block_size
                 _begin(scratch, settings, query + offset, query_stride, first, rows)

@@ -8,7 +8,7 @@ from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.launch import Kernel
 from beamwright.kernels.cpu.native.memory import load, store
 from beamwright.kernels.cpu.native.pointers import Floats, Longs, Values, copy
-from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import LANES
 
 
@@ -49,6 +49,8 @@ def _put(heads: Values, kv_heads: int, head_dim: int, slot: int, cache: Values) 
 
 @Kernel
 def _write_cache(
+    part: int,
+    parts: int,
     key: Values,
     value: Values,
     tokens: int,
@@ -58,16 +60,23 @@ def _write_cache(
     key_cache: Values,
     value_cache: Values,
 ) -> None:
-    for token in my_share(tokens):
+    for token in share(tokens, part, parts):
         _put(key + token * kv_heads * head_dim, kv_heads, head_dim, slots[token], key_cache)
         _put(value + token * kv_heads * head_dim, kv_heads, head_dim, slots[token], value_cache)
 
 
 @Kernel
 def _copy_blocks(
-    caches: Values, count: int, blocks: int, size: int, copies: Longs, pairs: int
+    part: int,
+    parts: int,
+    caches: Values,
+    count: int,
+    blocks: int,
+    size: int,
+    copies: Longs,
+    pairs: int,
 ) -> None:
-    for index in my_share(count):
+    for index in share(count, part, parts):
         cache = caches + index * blocks * size
         for pair in range(pairs):
             copy(cache + copies[2 * pair + 1] * size, cache + copies[2 * pair] * size, size)
@@ -75,6 +84,8 @@ def _copy_blocks(
 
 @Kernel
 def rotate_kernel(
+    part: int,
+    parts: int,
     qkv: Values,
     tokens: int,
     heads: int,
@@ -86,7 +97,7 @@ def rotate_kernel(
     key_cache: Values,
     value_cache: Values,
 ) -> None:
-    for token in my_share(tokens):
+    for token in share(tokens, part, parts):
         row = qkv + token * (heads + 2 * kv_heads) * head_dim
         for head in range(heads + kv_heads):
             _rotate(row + head * head_dim, head_dim // 2, cos_sin + positions[token] * head_dim)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
-from beamwright.kernels.cpu.native.launch import Kernel
+from beamwright.kernels.cpu.native.launch import Kernel, count_parts
 from beamwright.kernels.cpu.native.memory import load_logits
 from beamwright.kernels.cpu.native.pointers import Floats, Ints, Longs
-from beamwright.kernels.cpu.native.threads import barrier, my_share, thread_count, thread_number
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import LANES, bits_of, first_lane, from_bits, spread
 
 _LOW_32 = 2**32 - 1
@@ -23,16 +23,19 @@ def top_candidates(
     scores: Tensor, row_offsets: Tensor, group_starts: Tensor, count: int
 ) -> tuple[Tensor, Tensor]:
     groups, vocab = group_starts.shape[0] - 1, scores.shape[1]
-    heaps = torch.empty(groups, torch.get_num_threads(), count, dtype=torch.int64)
+    parts = count_parts(scores.numel())
+    heaps = torch.empty(groups, parts, count, dtype=torch.int64)
     sums = torch.empty(groups, count, dtype=torch.float32)
     indices = torch.empty(groups, count, dtype=torch.int64)
-    inputs = scores, vocab, row_offsets, group_starts, groups, count
-    _top_candidates.run(scores.numel(), *inputs, heaps, sums, indices)
+    _fill_heaps.run(scores.numel(), scores, vocab, row_offsets, group_starts, groups, count, heaps)
+    _merge_heaps.run(LANES * heaps.numel(), heaps, *heaps.shape, sums, indices)
     return sums, indices
 
 
 @Kernel
-def _top_candidates(
+def _fill_heaps(
+    part: int,
+    parts: int,
     scores: Floats,
     vocab: int,
     row_offsets: Floats,
@@ -40,22 +43,32 @@ def _top_candidates(
     groups: int,
     count: int,
     heaps: Longs,
-    sums: Floats,
-    indices: Longs,
 ) -> None:
-    # Each thread takes a part of every row, so that a single wide group keeps all of them busy.
-    tokens, threads = my_share(vocab), thread_count()
+    # A part is a piece of every row, so that a single wide group keeps all threads busy.
+    tokens = share(vocab, part, parts)
     for group in range(groups):
-        heap, first_row = heaps + (group * threads + thread_number()) * count, group_starts[group]
+        heap, first_row = heaps + (group * parts + part) * count, group_starts[group]
         for place in range(count):
             heap[place] = _NOTHING
         for row in range(first_row, group_starts[group + 1]):
-            part, index = scores + row * vocab + tokens.start, (row - first_row) * vocab
-            _scan(part, len(tokens), row_offsets[row], index + tokens.start, heap, count)
-    barrier()
-    for group in my_share(groups):
-        heap = heaps + group * threads * count
-        for place in range(count, threads * count):
+            piece, index = scores + row * vocab + tokens.start, (row - first_row) * vocab
+            _scan(piece, len(tokens), row_offsets[row], index + tokens.start, heap, count)
+
+
+@Kernel
+def _merge_heaps(
+    part: int,
+    parts: int,
+    heaps: Longs,
+    groups: int,
+    per_group: int,
+    count: int,
+    sums: Floats,
+    indices: Longs,
+) -> None:
+    for group in share(groups, part, parts):
+        heap = heaps + group * per_group * count
+        for place in range(count, per_group * count):
             if heap[place] > heap[0]:
                 _replace_worst(heap, count, heap[place])
         for rank in range(count - 1, -1, -1):
@@ -65,10 +78,10 @@ def _top_candidates(
 
 
 @helper
-def _scan(part: Floats, length: int, offset: float, index: int, heap: Longs, count: int) -> None:
+def _scan(piece: Floats, length: int, offset: float, index: int, heap: Longs, count: int) -> None:
     worst = _score_of(heap[0])
     for start in range(0, length, LANES):
-        sums = load_logits(part + start, length - start) + offset
+        sums = load_logits(piece + start, length - start) + offset
         hopeful = sums > worst
         while hopeful:
             lane = first_lane(hopeful)

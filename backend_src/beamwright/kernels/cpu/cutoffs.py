@@ -9,10 +9,10 @@ from torch import Tensor
 from beamwright.kernels.cpu.logits import largest_logit
 from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
 from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp
-from beamwright.kernels.cpu.native.launch import Kernel
+from beamwright.kernels.cpu.native.launch import Kernel, count_parts
 from beamwright.kernels.cpu.native.memory import load_logits, store
 from beamwright.kernels.cpu.native.pointers import Floats, Ints
-from beamwright.kernels.cpu.native.threads import my_share, thread_number
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import (
     LANES,
     compress,
@@ -30,15 +30,17 @@ def find_cutoffs(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> Tensor:
     rows, vocab = logits.shape
-    cutoffs = torch.empty(rows, dtype=torch.float32)
-    scratch = torch.empty(torch.get_num_threads(), vocab + LANES, dtype=torch.float32)
+    work, cutoffs = (rows - 1) * vocab, torch.empty(rows, dtype=torch.float32)
+    scratch = torch.empty(count_parts(work), vocab + LANES, dtype=torch.float32)
     settings = temperature, top_k, top_p, min_p
-    _find_cutoffs.run((rows - 1) * vocab, logits, rows, vocab, *settings, scratch, cutoffs)
+    _find_cutoffs.run(work, logits, rows, vocab, *settings, scratch, cutoffs)
     return cutoffs
 
 
 @Kernel
 def _find_cutoffs(
+    part: int,
+    parts: int,
     logits: Floats,
     rows: int,
     vocab: int,
@@ -49,8 +51,8 @@ def _find_cutoffs(
     scratch: Floats,
     cutoffs: Floats,
 ) -> None:
-    scratch += thread_number() * (vocab + LANES)
-    for index in my_share(rows):
+    scratch += part * (vocab + LANES)
+    for index in share(rows, part, parts):
         row, temperature = logits + index * vocab, np.float64(temperatures[index])
         is_cut = top_k[index] > 0 or top_p[index] < 1 or min_p[index] > 0
         peak = largest_logit(row, vocab) if is_cut and temperature > 0 else math.nan

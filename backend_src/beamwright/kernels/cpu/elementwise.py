@@ -10,7 +10,7 @@ from beamwright.kernels.cpu.native.functions import exp
 from beamwright.kernels.cpu.native.launch import Kernel
 from beamwright.kernels.cpu.native.memory import load, store
 from beamwright.kernels.cpu.native.pointers import Values
-from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import LANES, lane_sum, multiply_add, spread
 
 
@@ -28,6 +28,8 @@ def silu_gate(gate_up: Tensor) -> Tensor:
 
 @Kernel
 def norm_kernel(
+    part: int,
+    parts: int,
     residual: Values,
     tokens: int,
     width: int,
@@ -36,7 +38,7 @@ def norm_kernel(
     epsilon: float,
     output: Values,
 ) -> None:
-    for token in my_share(tokens):
+    for token in share(tokens, part, parts):
         row = residual + token * width
         if update:
             for at in range(0, width, LANES):
@@ -47,6 +49,8 @@ def norm_kernel(
 
 @Kernel
 def head_norm_kernel(
+    part: int,
+    parts: int,
     qkv: Values,
     tokens: int,
     heads: int,
@@ -56,7 +60,7 @@ def head_norm_kernel(
     key_weight: Values,
     epsilon: float,
 ) -> None:
-    for token in my_share(tokens):
+    for token in share(tokens, part, parts):
         for head in range(heads + kv_heads):
             row = qkv + (token * (heads + 2 * kv_heads) + head) * head_dim
             _normalize(row, head_dim, query_weight if head < heads else key_weight, epsilon, row)
@@ -75,8 +79,10 @@ def _normalize(row: Values, width: int, weight: Values, epsilon: float, output: 
 
 
 @Kernel
-def gate_kernel(gate_up: Values, tokens: int, width: int, output: Values) -> None:
-    for token in my_share(tokens):
+def gate_kernel(
+    part: int, parts: int, gate_up: Values, tokens: int, width: int, output: Values
+) -> None:
+    for token in share(tokens, part, parts):
         gates = gate_up + 2 * token * width
         for at in range(0, width, LANES):
             gate, up = load(gates + at, width - at), load(gates + width + at, width - at)

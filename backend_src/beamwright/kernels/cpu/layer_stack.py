@@ -63,15 +63,8 @@ class LayerStack:
         return hidden
 
     def _norm(self, update: Variable | None, weight: Tensor) -> Call:
-        return norm_kernel, (
-            _RESIDUAL,
-            _TOKENS,
-            len(weight),
-            update,
-            weight,
-            self._epsilon,
-            _HIDDEN,
-        )
+        rows = _RESIDUAL, _TOKENS, len(weight)
+        return norm_kernel, (*rows, update, weight, self._epsilon, _HIDDEN)
 
     def _attention(self, layer: LlamaLayer, update: Variable | None) -> Iterator[Call]:
         _, kv_heads, _, head_dim = layer.key_cache.shape
@@ -82,10 +75,8 @@ class LayerStack:
         if layer.head_norms:
             yield head_norm_kernel, (_WIDE, _TOKENS, *sizes, *layer.head_norms, self._epsilon)
         yield rotate_kernel, (_WIDE, _TOKENS, *sizes, _POSITIONS, self._cos_sin, _SLOTS, *caches)
-        queries, options = (
-            (_WIDE, layer.qkv.out_features),
-            (layer.scale, layer.window, layer.softcap),
-        )
+        queries = _WIDE, layer.qkv.out_features
+        options = layer.scale, layer.window, layer.softcap
         yield attention_kernel, (*queries, *caches, *sizes, *_BATCH, *options, _NARROW)
         yield layer.output.call(_TOKENS, _NARROW, _HIDDEN)
 

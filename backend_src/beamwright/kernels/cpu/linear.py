@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from beamwright.kernels.cpu.native.compiler import helper
+from beamwright.kernels.cpu.native.huge_pages import HugePages
 from beamwright.kernels.cpu.native.launch import Call, Kernel
 from beamwright.kernels.cpu.native.memory import load, store
 from beamwright.kernels.cpu.native.pointers import Floats, Values, local_floats, per_word
-from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.tiles import PANEL, TILE_ROWS, multiply_tile
 from beamwright.kernels.cpu.native.vectors import LANES, spread
 
 _BLOCK_WORDS = 2**16
 """Input that is multiplied by every panel before more is read: it should stay in level 2."""
 _LEAST_BLOCK_TILES = 8
+_PAGES = HugePages()
 
 
 class PackedLinear:
@@ -31,7 +33,7 @@ class PackedLinear:
         self._padding = -self.in_features % (4 // weight.itemsize)
         self._depth = (self.in_features + self._padding) * weight.itemsize // 4
         panels = -(-self.out_features // PANEL)
-        self._words = torch.empty(panels, self._depth, PANEL, dtype=torch.int32)
+        self._words = _PAGES.allocate_words(panels * self._depth * PANEL).view(panels, -1, PANEL)
         self._panels = self._words.view(self.dtype)
         self._bias = None if bias is None else torch.empty(self.out_features, dtype=torch.float32)
         self.assign(weight, bias)
@@ -83,6 +85,8 @@ def prepare_linear(weight: Tensor, bias: Tensor | None) -> PackedLinear:
 
 @Kernel
 def _multiply(
+    part: int,
+    parts: int,
     panels: Values,
     bias: Floats,
     depth: int,
@@ -99,7 +103,7 @@ def _multiply(
         tiles = -(-min(block_rows, rows - first_row) // TILE_ROWS)
         # Between them, a panel's tiles prefetch the next panel at an even pace.
         pace = -(-line // tiles)
-        for index in my_share(-(-columns // PANEL)):
+        for index in share(-(-columns // PANEL), part, parts):
             panel, column = panels + index * depth * line, index * PANEL
             for lane in range(0, PANEL, LANES):
                 start = load(bias + column + lane, columns - column - lane) if bias else spread(0)

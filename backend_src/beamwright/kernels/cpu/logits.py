@@ -11,7 +11,7 @@ from beamwright.kernels.cpu.native.functions import exp
 from beamwright.kernels.cpu.native.launch import Kernel
 from beamwright.kernels.cpu.native.memory import load, load_logits, store
 from beamwright.kernels.cpu.native.pointers import Floats, Ints
-from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import (
     LANES,
     lane_max,
@@ -26,7 +26,7 @@ _ALL_LANES = 2**LANES - 1
 
 
 def add_bias(logits: Tensor, rows: Tensor, tokens: Tensor, values: Tensor) -> None:
-    # On one thread, since entries may repeat.
+    # In one part, since entries may repeat.
     _add_bias.run(0, logits, logits.shape[1], rows, tokens, values, rows.shape[0])
 
 
@@ -61,7 +61,14 @@ def largest_logit(row: Floats, vocab: int) -> float:
 
 @Kernel
 def _add_bias(
-    logits: Floats, vocab: int, rows: Ints, tokens: Ints, values: Floats, count: int
+    part: int,
+    parts: int,
+    logits: Floats,
+    vocab: int,
+    rows: Ints,
+    tokens: Ints,
+    values: Floats,
+    count: int,
 ) -> None:
     for entry in range(count):
         logit, value = logits + rows[entry] * vocab + tokens[entry], values[entry]
@@ -70,9 +77,17 @@ def _add_bias(
 
 @Kernel
 def _apply_penalties(
-    logits: Floats, rows: int, vocab: int, starts: Ints, tokens: Ints, counts: Ints, table: Floats
+    part: int,
+    parts: int,
+    logits: Floats,
+    rows: int,
+    vocab: int,
+    starts: Ints,
+    tokens: Ints,
+    counts: Ints,
+    table: Floats,
 ) -> None:
-    for row in my_share(rows):
+    for row in share(rows, part, parts):
         repetition, presence, frequency = table[3 * row], table[3 * row + 1], table[3 * row + 2]
         for entry in range(starts[row], starts[row + 1]):
             logit = logits + row * vocab + tokens[entry]
@@ -83,9 +98,16 @@ def _apply_penalties(
 
 @Kernel
 def _apply_masks(
-    logits: Floats, vocab: int, rows: Ints, count: int, masks: Ints, words: int
+    part: int,
+    parts: int,
+    logits: Floats,
+    vocab: int,
+    rows: Ints,
+    count: int,
+    masks: Ints,
+    words: int,
 ) -> None:
-    for entry in my_share(count):
+    for entry in share(count, part, parts):
         row, mask = logits + rows[entry] * vocab, masks + entry * words
         for token in range(0, vocab, LANES):
             allowed, left = mask[token // 32] >> token % 32, vocab - token
@@ -93,8 +115,10 @@ def _apply_masks(
 
 
 @Kernel
-def _log_softmax(logits: Floats, rows: int, vocab: int, output: Floats) -> None:
-    for index in my_share(rows):
+def _log_softmax(
+    part: int, parts: int, logits: Floats, rows: int, vocab: int, output: Floats
+) -> None:
+    for index in share(rows, part, parts):
         row = logits + index * vocab
         largest, total = largest_logit(row, vocab), to_doubles(spread(0))
         for token in range(0, vocab, LANES):

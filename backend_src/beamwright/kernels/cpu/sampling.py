@@ -12,7 +12,7 @@ from beamwright.kernels.cpu.native.functions import FLOAT_MAX
 from beamwright.kernels.cpu.native.launch import Kernel
 from beamwright.kernels.cpu.native.memory import load_logits
 from beamwright.kernels.cpu.native.pointers import Floats, Longs
-from beamwright.kernels.cpu.native.threads import my_share
+from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import (
     LANES,
     Lanes,
@@ -38,6 +38,8 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, keys: Tensor) -> 
 
 @Kernel
 def _draw(
+    part: int,
+    parts: int,
     logits: Floats,
     rows: int,
     vocab: int,
@@ -46,7 +48,7 @@ def _draw(
     keys: Longs,
     tokens: Longs,
 ) -> None:
-    for index in my_share(rows):
+    for index in share(rows, part, parts):
         row, temperature = logits + index * vocab, np.float64(temperatures[index])
         peak = largest_logit(row, vocab)
         if math.isnan(peak):

@@ -47,10 +47,8 @@ def compile_function(function: Any, dtype: str | None) -> Any:
     renamed.__qualname__ = f"{function.__name__}_{dtype}_{_source_digest()}"
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(renamed)
-    except (
-        RuntimeError,
-        OSError,
-    ):  # Neither the package's folder nor the user's cache is writable.
+    except (RuntimeError, OSError):
+        # Neither the package's folder nor the user's cache is writable.
         return numba.cfunc(signature, **_OPTIONS)(renamed)
 
 

@@ -3,8 +3,12 @@
 A kernel call is encoded as a command: the code's address, then its integers and pointers, then
 its floats. C on Linux passes those two classes apart and lets a function ignore extra arguments,
 so one loop can call any kernel.
+
+A command is cut into parts, which any thread may claim once the command before is done. So threads
+wait for work and never for each other: a barrier would stall on a thread that has lost its core.
 """
 
+import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,12 +23,21 @@ from torch import Tensor
 from beamwright.kernels.cpu.native.compiler import compile_function, parameter_kinds
 from beamwright.kernels.cpu.native.memory import read
 from beamwright.kernels.cpu.native.pointers import Longs, intrinsic
-from beamwright.kernels.cpu.native.threads import barrier, start_team
+from beamwright.kernels.cpu.native.threads import (
+    claim,
+    offer_core,
+    raise_counter,
+    read_counter,
+    start_team,
+)
+from beamwright.kernels.cpu.native.vectors import INT64
 
-_INTEGERS, _FLOATS = 16, 2
+_INTEGERS, _FLOATS = 14, 2
 _WORDS = 1 + _INTEGERS + _FLOATS
 _COMMAND = struct.Struct(f"{1 + _INTEGERS}q{_FLOATS}d")
-_END = bytes(8)
+_HEADER_WORDS = 4
+"""Counts of parts: claimed, done, in a command, and in all."""
+_HEADER = struct.Struct(f"{_HEADER_WORDS}q")
 _LEAST_SHARED_WORK = 2**16
 """Elements below which waking other threads costs more than they save."""
 
@@ -37,13 +50,13 @@ class Variable:
 
 
 class Kernel:
-    """Decorates a function that each thread calls, to do its share of the work."""
+    """Decorates a function that does a part of the work. It starts with `part` and `parts`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self._kinds = [
             getattr(torch, kind) if isinstance(kind, str) else kind
-            for kind in parameter_kinds(function)
+            for kind in parameter_kinds(function)[2:]
         ]
         self._sets_dtype = self._kinds.index(None) if None in self._kinds else None
 
@@ -51,7 +64,7 @@ class Kernel:
         """`work` is about how many elements it handles. A pointer is a tensor, or None."""
         dtype = None if self._sets_dtype is None else arguments[self._sets_dtype].dtype
         dense = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
-        _start(self.encode(dtype, dense) + _END, work >= _LEAST_SHARED_WORK)
+        _start(self.encode(dtype, dense), count_parts(work))
 
     def encode(self, dtype: torch.dtype | None, arguments: Sequence[Any]) -> bytes:
         integers, floats = [], []
@@ -88,7 +101,7 @@ class Program:
             commands.append(kernel.encode(dtype, fixed))
             for word, variable in kernel.variables_in(arguments).items():
                 names[index * _WORDS + word] = variable.name
-        self._words = np.frombuffer(b"".join([*commands, _END]), np.int64)
+        self._words = np.frombuffer(b"".join(commands), np.int64)
         self._places = np.array(list(names))
         self._names, self._name_at_place = np.unique(list(names.values()), return_inverse=True)
 
@@ -98,7 +111,11 @@ class Program:
         integers = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
         words = self._words.copy()
         words[self._places] = np.array(integers)[self._name_at_place]
-        _start(words.tobytes(), shared=True)
+        _start(words.tobytes(), torch.get_num_threads())
+
+
+def count_parts(work: int) -> int:
+    return torch.get_num_threads() if work >= _LEAST_SHARED_WORK else 1
 
 
 def _address(tensor: Tensor, dtype: torch.dtype | None) -> int:
@@ -107,28 +124,34 @@ def _address(tensor: Tensor, dtype: torch.dtype | None) -> int:
     return tensor.data_ptr()
 
 
-def _start(commands: bytes, shared: bool) -> None:
-    threads = torch.get_num_threads() if shared else 1
-    start_team(compile_function(_run_commands, None).address, commands, threads, 0)
+def _start(commands: bytes, parts: int) -> None:
+    header = _HEADER.pack(0, 0, parts, parts * len(commands) // _COMMAND.size)
+    shared = ctypes.create_string_buffer(header + commands)
+    start_team(compile_function(_run_commands, None).address, shared, parts, 0)
 
 
 @intrinsic
-def _run_command(_: Any, command: Any) -> Any:
+def _run_part(_: Any, command: Any, part: Any, parts: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kinds = [ir.IntType(64)] * _INTEGERS + [ir.DoubleType()] * _FLOATS
+        kinds = [INT64] * _INTEGERS + [ir.DoubleType()] * _FLOATS
         code, *values = (
-            read(builder, builder.gep(args[0], [ir.IntType(64)(word)]), kind)
-            for word, kind in enumerate([ir.IntType(64), *kinds])
+            read(builder, builder.gep(args[0], [INT64(word)]), kind)
+            for word, kind in enumerate([INT64, *kinds])
         )
-        function = ir.FunctionType(ir.VoidType(), kinds).as_pointer()
-        builder.call(builder.inttoptr(code, function), values)
+        function = ir.FunctionType(ir.VoidType(), [INT64, INT64, *kinds]).as_pointer()
+        builder.call(builder.inttoptr(code, function), [*args[1:], *values])
 
-    return types.none(command), emit
+    return types.none(command, types.int64, types.int64), emit
 
 
-def _run_commands(commands: Longs) -> None:
-    _run_command(commands)
-    while commands[_WORDS]:
-        barrier()
-        commands += _WORDS
-        _run_command(commands)
+def _run_commands(header: Longs) -> None:
+    claimed, done, parts, total = header, header + 1, header[2], header[3]
+    ticket = read_counter(claimed)
+    while ticket < total:
+        command, part = divmod(ticket, parts)
+        if read_counter(done) < command * parts:
+            offer_core()
+        elif claim(claimed, ticket):
+            _run_part(header + _HEADER_WORDS + command * _WORDS, part, parts)
+            raise_counter(done)
+        ticket = read_counter(claimed)
