@@ -72,3 +72,9 @@ def random_prompts(count: int, length: int, seed: int | None = None) -> list[lis
     """Token ids for `MODEL`. With no seed they are new each time, and so miss the prefix cache."""
     choices = random.Random(seed).choices
     return [choices(range(_FIRST_PLAIN_TOKEN, VOCAB_SIZE), k=length) for _ in range(count)]
+
+
+def peak_bytes(process_id: int) -> int:
+    """The most resident memory that a running process has had."""
+    words = Path(f"/proc/{process_id}/status").read_text().split()
+    return int(words[words.index("VmHWM:") + 1]) * 1024
