@@ -20,6 +20,7 @@ GAP_SECONDS_PER_STREAM = 0.005
 """A response takes time from the engine. So the more streams are open, the longer each one's
 tokens gather, and responses stay at about 200 a second until the gap is at its widest."""
 WIDEST_GAP_SECONDS = 0.2
+_LONGEST_WAIT_SECONDS = 24 * 3600
 
 
 class Dispatcher:
@@ -48,9 +49,10 @@ class Dispatcher:
         self._engine.shutdown(seconds)
 
     def close(self) -> None:
+        """Triton has waited for the requests it knows to be open. This waits for BLS calls."""
+        self.drain(_LONGEST_WAIT_SECONDS)
         self._closing.set()
         self._watcher.join()
-        self.drain(0)
         self._stop_sender()
 
     @property

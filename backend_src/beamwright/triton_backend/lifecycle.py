@@ -1,6 +1,7 @@
 """What a launcher can rely on when a model loads and when it is told to end."""
 
 import json
+import resource
 import signal
 import socket
 import sys
@@ -24,6 +25,9 @@ def loading(args: Mapping[str, str]) -> Iterator[dict[str, Any]]:
                 f"Triton's Python backend returns empty tensors under NumPy {np.__version__}. "
                 "Install 'numpy<2'."
             )
+        # Each open BLS call takes a socket at both of its ends.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         yield json.loads(args["model_config"])
     except Exception as error:
         cause = str(error) if isinstance(error, BeamwrightError) else repr(error)

@@ -116,7 +116,7 @@ def python_model(
         "model_transaction_policy": {"decoupled": decoupled},
         "instance_group": {"count": 1, "kind": Symbol(kind)},
         "parameters": write_parameters(parameters),
-        **_declare(inputs, [*outputs, tensors.ERROR]),
+        **_declare(inputs, outputs),
     }
     return Model(config, module)
 

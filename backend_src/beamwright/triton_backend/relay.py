@@ -3,7 +3,8 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import triton_python_backend_utils as pb_utils
 
 from beamwright.errors import OverloadedError, RequestTimeoutError
 from beamwright.triton_backend import request_decoding as decoding
+from beamwright.triton_backend import return_path
 from beamwright.triton_backend.open_requests import POLL_SECONDS, OpenRequests
-from beamwright.triton_backend.reply import CalleeError, Reply
-from beamwright.triton_backend.tensors import ERROR
+from beamwright.triton_backend.reply import Reply
+from beamwright.triton_backend.return_path import CalleeError, ReturnPath
 
 Tensors = Sequence[Any]
 
@@ -46,35 +48,30 @@ class Call:
 
     def ask(self, model: str, inputs: Tensors, outputs: Iterable[str]) -> dict[str, Any]:
         """Calls a model that answers once."""
-        response = self._request(model, inputs, outputs, {}).exec()
-        return {tensor.name(): tensor for tensor in _tensors_of(response)}
+        (tensors,) = self.generate(model, inputs, outputs)
+        return {tensor.name(): tensor for tensor in tensors}
 
     def generate(
-        self, core: str, inputs: Tensors, outputs: Iterable[str], **parameters: Any
+        self, model: str, inputs: Tensors, outputs: Iterable[str], **parameters: Any
     ) -> Iterator[Tensors]:
-        """Calls a core, and yields each response that holds something."""
-        parameters |= self.parameters
-        for response in self._request(core, inputs, outputs, parameters).exec(decoupled=True):
-            if tensors := _tensors_of(response):
-                yield tensors
+        """Calls one of our models, and yields each response that holds something."""
+        with closing(ReturnPath(model)) as path:
+            _submit(
+                model_name=model,
+                request_id=self.own_id,
+                inputs=list(inputs),
+                requested_output_names=list(outputs),
+                timeout=self.microseconds_left(),
+                parameters={**parameters, **self.parameters, return_path.PARAMETER: path.token},
+            )
+            for response in path.responses():
+                yield [pb_utils.Tensor(name, array) for name, array in response.items()]
 
     def is_abandoned(self) -> bool:
         return not self.is_cancelled and self.reply.is_cancelled()
 
     def cancel(self) -> None:
         self.is_cancelled = True
-
-    def _request(
-        self, model: str, inputs: Tensors, outputs: Iterable[str], parameters: Mapping[str, Any]
-    ) -> Any:
-        return pb_utils.InferenceRequest(
-            model_name=model,
-            request_id=self.own_id,
-            inputs=list(inputs),
-            requested_output_names=list({*outputs, ERROR.name}),
-            timeout=self.microseconds_left(),
-            parameters={**parameters, decoding.ERRORS_AS_OUTPUT: True},
-        )
 
 
 Route = Callable[[Call], Iterator[Tensors]]
@@ -105,11 +102,12 @@ class Relay:
                 reply.send({}, final=True)
                 return
             decoding.check_parameters(reply.parameters)
-            if not self._unary:
-                reply.acknowledge()
             self._start(call)
 
     def close(self) -> None:
+        """Triton does not wait for a request that came from another of our models."""
+        while len(self._calls):
+            time.sleep(POLL_SECONDS)
         self._closing.set()
         self._watcher.join()
 
@@ -131,13 +129,9 @@ class Relay:
             self._calls.discard(call)
 
     def _relay(self, call: Call) -> None:
-        try:
-            for tensors in self._route(call):
-                call.reply.forward(tensors, final=self._unary)
-        except Exception:
-            # Triton's response iterator cannot be dropped before the core has ended it.
-            call.cancel()
-            raise
+        for tensors in self._route(call):
+            outputs = {tensor.name(): tensor.as_numpy() for tensor in tensors}
+            call.reply.send(outputs, final=self._unary)
         if self._unary:
             call.reply.send({}, final=True)  # Counts only if no output asked for was made.
         call.reply.close()
@@ -162,25 +156,16 @@ class Relay:
 
 def stop_on(models: Sequence[str], request_id: str) -> None:
     for model in models:
-        stop = pb_utils.InferenceRequest(
-            model_name=model,
-            request_id=request_id,
-            inputs=[pb_utils.Tensor("stop", np.array([[True]]))],
-            requested_output_names=[],
-        )
-        for response in stop.exec(decoupled=True):
-            _tensors_of(response)
+        stop = pb_utils.Tensor("stop", np.array([[True]]))
+        _submit(model_name=model, request_id=request_id, inputs=[stop], requested_output_names=[])
+
+
+def _submit(**request: Any) -> None:
+    """Only for a request that Triton sees answered at once, by one empty response."""
+    for response in pb_utils.InferenceRequest(**request).exec(decoupled=True):
+        if response.has_error():  # Triton's own, such as for a model that is not loaded.
+            raise CalleeError("UNAVAILABLE", response.error().message())
 
 
 def _microseconds() -> int:
     return time.monotonic_ns() // 1000
-
-
-def _tensors_of(response: Any) -> Tensors:
-    if response.has_error():
-        # Ours come as an output. This one is Triton's, such as for a model that is not loaded.
-        raise CalleeError("UNAVAILABLE", response.error().message())
-    tensors = response.output_tensors()
-    if tensors and tensors[0].name() == ERROR.name:
-        raise CalleeError(*(text.decode() for text in tensors[0].as_numpy()[0]))
-    return tensors

@@ -4,16 +4,17 @@ import json
 import shutil
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from beamwright import errors
-from beamwright.triton_backend import arrays, tensors
-from beamwright.triton_backend.request_decoding import CALLER_ID, ERRORS_AS_OUTPUT
+from beamwright.triton_backend import return_path
+from beamwright.triton_backend.request_decoding import CALLER_ID
+from beamwright.triton_backend.return_path import CalleeError, SocketOutlet
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # By name, since Triton adds its classes to pb_utils only after it has imported the model.
@@ -24,15 +25,6 @@ _CODES = {
     errors.RequestTimeoutError: "UNAVAILABLE",
 }
 _LARGE_RESPONSE_BYTES = 2**20
-
-
-class CalleeError(errors.BeamwrightError):
-    """A model that was called on the request's behalf failed. Its error is passed on as it is."""
-
-    def __init__(self, code: str, message: str) -> None:
-        """`code` is the name of one of `pb_utils.TritonError`'s."""
-        super().__init__(message)
-        self.code = code
 
 
 def read_inputs(request: Any) -> dict[str, np.ndarray]:
@@ -47,30 +39,26 @@ class Reply:
         self.parameters = _read_parameters(request)
         self.ids = (self.parameters.get(CALLER_ID, request.request_id()), request.request_id())
         """What `stop` finds the request by: the id that its client gave it, and Triton's."""
-        self._sender = request.get_response_sender()
         self._lock = threading.Lock()
+        self._outlet: _TritonOutlet | SocketOutlet | None
+        self._outlet = triton = _TritonOutlet(request.get_response_sender())
+        if return_path.PARAMETER in self.parameters:
+            # A token that leads nowhere stays among the parameters, and is refused as unknown.
+            with suppress(OSError):
+                self._outlet = SocketOutlet(self.parameters[return_path.PARAMETER])
+                del self.parameters[return_path.PARAMETER]
+                triton.send({}, final=True)
 
     @property
     def is_closed(self) -> bool:
-        return self._sender is None
-
-    def acknowledge(self) -> None:
-        """For a decoupled model. Until its first response, a BLS call holds one of few threads."""
-        if CALLER_ID in self.parameters:
-            self._send([], final=False)
+        return self._outlet is None
 
     def send(self, outputs: Mapping[str, np.ndarray], final: bool) -> None:
-        wanted = {name: array for name, array in outputs.items() if name in self.wanted}
-        _require_shared_memory(sum(array.nbytes for array in wanted.values()))
-        self._send([pb_utils.Tensor(name, array) for name, array in wanted.items()], final)
-
-    def forward(self, outputs: Sequence[Any], final: bool) -> None:
-        """Sends tensors that another model made, without copying them."""
-        self._send(outputs, final)
+        self._send({name: array for name, array in outputs.items() if name in self.wanted}, final)
 
     def close(self) -> None:
         """Ends a decoupled request whose data has all been sent."""
-        self._transmit(None, final=True)
+        self._send(None, final=True)
 
     def fail(self, error: Exception) -> None:
         message = str(error)
@@ -78,11 +66,10 @@ class Reply:
             pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
             message = f"The server failed on this request: {error!r}"
         code = error.code if isinstance(error, CalleeError) else _CODES.get(type(error), "INTERNAL")
-        if self.parameters.get(ERRORS_AS_OUTPUT) and tensors.ERROR.name in self.wanted:
-            self.send({tensors.ERROR.name: arrays.encode_texts([code, message])[None]}, final=True)
-            return
-        failure = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
-        self._transmit(pb_utils.InferenceResponse(output_tensors=[], error=failure), final=True)
+        with self._lock:
+            outlet, self._outlet = self._outlet, None
+            if outlet is not None:
+                outlet.fail(code, message)
 
     @contextmanager
     def failing_on_error(self) -> Iterator[None]:
@@ -94,18 +81,32 @@ class Reply:
     def is_cancelled(self) -> bool:
         # Triton frees what this asks about when the final response is sent.
         with self._lock:
-            return self._sender is not None and self._sender.is_cancelled()
+            return self._outlet is not None and self._outlet.is_cancelled()
 
-    def _send(self, outputs: Sequence[Any], final: bool) -> None:
-        self._transmit(pb_utils.InferenceResponse(output_tensors=outputs), final)
-
-    def _transmit(self, response: Any, final: bool) -> None:
+    def _send(self, outputs: Mapping[str, np.ndarray] | None, final: bool) -> None:
         with self._lock:
-            sender = self._sender
+            if self._outlet is not None:
+                self._outlet.send(outputs, final)
             if final:
-                self._sender = None
-            if sender is not None:
-                sender.send(response, flags=_FINAL if final else 0)
+                self._outlet = None
+
+
+class _TritonOutlet:
+    def __init__(self, sender: Any) -> None:
+        self._sender = sender
+        self.is_cancelled = sender.is_cancelled
+
+    def send(self, outputs: Mapping[str, np.ndarray] | None, final: bool) -> None:
+        response = None
+        if outputs is not None:
+            _require_shared_memory(sum(array.nbytes for array in outputs.values()))
+            tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
+            response = pb_utils.InferenceResponse(output_tensors=tensors)
+        self._sender.send(response, flags=_FINAL if final else 0)
+
+    def fail(self, code: str, message: str) -> None:
+        error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+        self._sender.send(pb_utils.InferenceResponse(output_tensors=[], error=error), flags=_FINAL)
 
 
 def _read_parameters(request: Any) -> dict[str, Any]:

@@ -18,12 +18,9 @@ Inputs = Mapping[str, np.ndarray]
 CALLER_ID = "beamwright_caller_id"
 """Request parameter of our BLS calls: the id of the request that the call is made for."""
 CALLER_IS_UNARY = "beamwright_caller_is_unary"
-ERRORS_AS_OUTPUT = "errors_as_output"
-"""Request parameter of any BLS caller. Triton 2.51 drops the code of an error on its way there,
-and loses the whole error, so that the caller hangs, if another response came before it."""
 
 # /generate makes its key `id` both the request's id and a parameter.
-_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERRORS_AS_OUTPUT})
+_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY})
 
 
 def is_stop(inputs: Inputs) -> bool:

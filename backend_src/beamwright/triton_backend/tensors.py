@@ -95,8 +95,6 @@ RESULT_OUTPUTS = (
 # fmt: on
 OUTPUTS = (*RESULT_OUTPUTS, *PERF_OUTPUTS)
 CORE_OUTPUTS = (*OUTPUTS, PHASE_PARAMS)
-ERROR = TensorSpec("error", "STRING", (2,))
-"""A failure's code and message, for a BLS caller that asked for `errors_as_output`."""
 
 PREPROCESSING_INPUTS = (
     TensorSpec("QUERY", "STRING", SCALAR),

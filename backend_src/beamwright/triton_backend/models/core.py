@@ -64,10 +64,8 @@ class TritonPythonModel:
         rows = decoding.decode_requests(inputs, request.timeout() / 1e6 or None)
         rows = phases.assign(rows, inputs, reply.parameters, reply.wanted)
         delivery = self._delivery
-        if delivery is Delivery.DECOUPLED:
-            reply.acknowledge()
-            if reply.parameters.get(decoding.CALLER_IS_UNARY):
-                delivery = Delivery.ONE_ROW
+        if delivery is Delivery.DECOUPLED and reply.parameters.get(decoding.CALLER_IS_UNARY):
+            delivery = Delivery.ONE_ROW
         self._dispatcher.start(Job(self._engine, rows, reply, delivery))
 
     def _stop(self, request_id: str) -> None:
