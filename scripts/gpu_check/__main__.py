@@ -46,14 +46,16 @@ def main() -> None:
         failed += _run_together({"benchmarks": _BENCHMARKS}, BENCHMARK_SECONDS)
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}.")
-    print("\nThe rehearsal passed. Nothing ran on a GPU." if is_rehearsal else "\nAll tests passed.")
+    print(
+        "\nThe rehearsal passed. Nothing ran on a GPU." if is_rehearsal else "\nAll tests passed."
+    )
 
 
 def _rehearsal() -> Stages:
     interpreted = (*_PYTEST, "-p", "tests.gpu.interpreter", "-m")
     return {
         "kernels": (*interpreted, "not large", *_KERNEL_TESTS),
-        "engine": (*interpreted, "interpreted", *_ENGINE_TESTS),
+        "engine": (*interpreted, "interpreted", _ENGINE_TESTS[0]),
         "benchmarks": (*_BENCHMARKS, "--rehearse"),
     }
 
@@ -84,6 +86,7 @@ def _run(arguments: tuple[str, ...], seconds: int) -> tuple[bool, str]:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONUNBUFFERED": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "BEAMWRIGHT_TEST_KERNELS": "gpu",

@@ -46,7 +46,9 @@ def measure(device: torch.device, bandwidth: float, rows: int, vocab: int, calls
 def _with_sort(logits: Tensor, seen: Tensor) -> Tensor:
     """It draws by exponential noise, since `multinomial` would wait for the device."""
     repeated = logits.gather(1, seen)
-    logits.scatter_(1, seen, torch.where(repeated > 0, repeated / REPETITION, repeated * REPETITION))
+    logits.scatter_(
+        1, seen, torch.where(repeated > 0, repeated / REPETITION, repeated * REPETITION)
+    )
     ordered, order = (logits / TEMPERATURE).sort(descending=True)
     ordered[:, TOP_K:].fill_(-torch.inf)
     chances = ordered.softmax(1)

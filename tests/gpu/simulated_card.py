@@ -28,6 +28,7 @@ _WAITING_CALLS = {
 }
 _ANY_DEVICES = {"_has_compatible_shallow_copy_type", "data", "view_as", "expand_as"}
 _FREE_BYTES = 2**28
+_H100 = SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
 
 
 class _State(threading.local):
@@ -171,10 +172,7 @@ def _as_device_code(function, is_launch):
 
     def run(*arguments, **options):
         with torch._C.DisableTorchFunction():
-            parts = [
-                vars(each) if hasattr(each, "block_tables") else each
-                for each in arguments
-            ]
+            parts = [vars(each) if hasattr(each, "block_tables") else each for each in arguments]
             card = _only_card(function.__name__, _tensors_in(parts))
             assert card is not None, "A kernel was given host memory."
             assert not is_launch or card.index == _state.current_device, "Another card is current."
@@ -218,6 +216,8 @@ _CUDA = {
     "device_of": lambda tensor: _setting("current_device", tensor.device.index),
     "get_device_capability": lambda device: (9, 0),
     "get_device_name": lambda device: "simulated card",
+    "get_device_properties": lambda device: _H100,
+    "is_current_stream_capturing": lambda: _state.capture is not None,
     "mem_get_info": lambda device: (_FREE_BYTES, _FREE_BYTES),
     "get_sync_debug_mode": lambda: _debug.sync_mode,
     "set_sync_debug_mode": lambda mode: setattr(_debug, "sync_mode", mode),

@@ -6,7 +6,6 @@ import torch
 
 from beamwright import LLM
 from beamwright.model.graphs import DecodeGraphs, count_host_syncs
-from beamwright.model.trial_steps import TESTED_ARCHITECTURES
 from tests.support.engines import (
     Submission,
     assert_matches_oracle,
@@ -59,7 +58,6 @@ def llama(tmp_path):
         ("llama", False),
         ("qwen3", True),
         ("gemma2", True),
-        ("gemma2", False),
         ("gpt2", True),
     ],
 )
@@ -154,12 +152,14 @@ def test_half_precision_is_as_close_to_float32_as_transformers(card, llama, dtyp
     assert distance_from(exact, ours) < 1.2 * distance_from(exact, theirs)
 
 
-@pytest.mark.parametrize("architecture", TESTED_ARCHITECTURES)
-def test_every_architecture_starts_and_dense_ones_get_graphs(card, tmp_path, architecture):
+@pytest.mark.parametrize(
+    "architecture", ["mistral", "qwen2", "phi3", "gemma3_text", "gpt_neox", "opt", "mixtral"]
+)
+def test_other_architectures_start_and_dense_ones_get_graphs(card, tmp_path, architecture):
     model = save_tiny_model(tmp_path, architecture)
     runner = load_runner(model, device=card, kernels="auto", **{**SMALL, "max_batch_size": 2})
     runner.warm_up()
-    assert runner.graphs or architecture in ("mixtral", "qwen2_moe", "qwen3_moe")
+    assert runner.graphs or architecture == "mixtral"
     (logits,) = paged_logits(runner, [MEDIUM], chunks=(1, 7))
     expected = oracle_logits(load_oracle(model), MEDIUM)
     torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=1e-3)

@@ -82,11 +82,13 @@ def test_a_capture_that_fails_is_named(card, llama, monkeypatch):
     assert "out of memory. Start with --no-cuda-graphs" in refusal_of(llama, card)
 
 
-def test_a_model_that_waits_for_the_device_runs_without_graphs(card, llama, monkeypatch, caplog):
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_model_that_waits_at_either_end_gets_no_graphs(card, llama, monkeypatch, caplog, rows):
     run = FusedNetwork.__call__
 
     def waiting(network, step, cache):
-        step.positions.max().item()
+        if len(step.positions) == rows:
+            step.positions.max().item()
         return run(network, step, cache)
 
     monkeypatch.setattr(FusedNetwork, "__call__", waiting)

@@ -139,8 +139,8 @@ def capture_graphs(
             vocab_size=vocab_size,
         )
         with torch.cuda.device(device):
-            graphs.run_eagerly(1)
-            if count_host_syncs(partial(graphs.run_eagerly, 1)):
+            # A mixture of experts may wait only when it has many tokens.
+            if any(_waits(partial(graphs.run_eagerly, graphs.buckets[end])) for end in (0, -1)):
                 _logger.warning("This model's code waits for the GPU, so it runs without graphs.")
                 return None
             # Collecting an earlier engine's graph in the middle of a capture would spoil it.
@@ -150,6 +150,12 @@ def capture_graphs(
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise ConfigError(f"Capturing CUDA graphs failed: {cause}. {GRAPH_ADVICE}") from error
     return graphs
+
+
+def _waits(work: Work) -> bool:
+    """Judged by the second run, since the first may set things up."""
+    work()
+    return count_host_syncs(work) > 0
 
 
 def count_host_syncs(work: Callable[[], object]) -> int:

@@ -74,7 +74,7 @@ class WireLayout:
         if len(row) < end or row[end:].any():
             raise ValueError(
                 f"row {index} of lora_weights must hold {end} values and then only zeros, "
-                f"to adapt {names[0]} at rank {rank}."
+                f"to adapt {names[0]} at rank {rank}. DoRA's magnitudes are not served."
             )
         down, up = row[:middle].view(rank, -1), row[middle:end].view(-1, rank)
         if names[0].endswith(_MERGED_MLP):
