@@ -1,8 +1,6 @@
 """Giving a request up frees its place in the engine, whichever way it came in."""
 
 import asyncio
-import re
-import urllib.request
 
 import pytest
 
@@ -20,12 +18,8 @@ def address(request, gpt2_server):
 
 class Engine:
     def __init__(self, server):
-        self._url = f"http://{server.metrics_url}/metrics"
+        self._metric = server.metric
         self._tokens_before = self._metric('token_type="generated"')
-
-    def _metric(self, pattern):
-        with urllib.request.urlopen(self._url) as response:
-            return float(re.search(rf"{pattern}\S* (\S+)$", response.read().decode(), re.M)[1])
 
     def wait_for_active(self, count):
         wait_until(lambda: self._metric('request_type="active"') == count)

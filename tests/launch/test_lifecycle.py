@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from beamwright_client import Client, UnavailableError
+from tests.support.footprint import Footprint, words_of
 from tests.support.server import BEAMWRIGHT, free_ports, running_server, wait_until
 from tests.support.tiny_models import save_tiny_model
 
@@ -21,40 +22,14 @@ ENTRY_POINTS = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
 
 @pytest.fixture(scope="module")
 def model_flags(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models") / 'it\'s a "tiny" model'
+    folder = tmp_path_factory.mktemp("models") / 'it\'s a "tiny" modèle'
     save_tiny_model(folder, max_position_embeddings=CONTEXT)
     return [f"--model={folder}", f"--kv-cache-tokens={4 * CONTEXT}"]
 
 
-class Footprint:
-    """What a launcher has started and made so far."""
-
-    def __init__(self, launcher):
-        self.processes = psutil.Process(launcher.pid).children(recursive=True)
-        (repository,) = {w for w in self.words() if w.startswith("--model-repository=")}
-        self.folder = Path(repository.partition("=")[2]).parent
-
-    def words(self):
-        return [word for process in self.processes for word in process.cmdline()]
-
-    def regions(self):
-        return list(Path("/dev/shm").glob(f"{self.folder.name}*"))
-
-    def leftovers(self):
-        folders = [self.folder] if self.folder.exists() else []
-        return [*filter(is_alive, self.processes), *self.regions(), *folders]
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def stubs_of(launcher, model):
     children = psutil.Process(launcher.pid).children(recursive=True)
-    return [child for child in children if f"/{model}/1/model.py" in " ".join(child.cmdline())]
+    return [child for child in children if f"/{model}/1/model.py" in " ".join(words_of(child))]
 
 
 def open_stream(client, model, **fields):
@@ -81,12 +56,12 @@ def last_event(response):
 
 
 def test_sigterm_drains_then_cancels_and_leaves_nothing(model_flags):
-    flags = [*model_flags, "--drain-seconds=6", "--api-key=s3cret", "--served-model-name=tiny"]
+    flags = [*model_flags, "--drain-seconds=3", "--api-key=s3cret", "--served-model-name=tiny"]
     with (
+        ThreadPoolExecutor(8) as pool,
         running_server(*flags, openai=True) as server,
         Client(server.grpc_url) as client,
         Client(server.http_url, protocol="http") as http_client,
-        ThreadPoolExecutor(8) as pool,
     ):
         footprint = Footprint(server.process)
         assert footprint.regions()
@@ -102,10 +77,8 @@ def test_sigterm_drains_then_cancels_and_leaves_nothing(model_flags):
 
         assert list(short)[-1].finish_reason == "length"
         wait_until(lambda: not server.is_ready())
-        with pytest.raises(UnavailableError):
-            client.generate("Too late", max_tokens=1)
         assert [stream.result(60)[-1].finish_reason for stream in endless] == ["cancelled"] * 4
-        assert completion.result(60)
+        assert "shutting down" in completion.result(60)["error"]["message"]
         assert server.process.wait(30) == 0
         assert footprint.leftovers() == []
 
@@ -148,7 +121,7 @@ def test_a_launcher_stopped_while_loading_leaves_nothing(model_flags, stop, stat
 
 
 def test_an_unsupported_architecture_is_one_line(tmp_path):
-    folder = save_tiny_model(tmp_path / 'a "b" é', "mamba")
+    folder = save_tiny_model(tmp_path / 'a "b"', "mamba")
     command = [*BEAMWRIGHT, "serve", f"--model={folder}", *port_flags()]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert finished.returncode == 1

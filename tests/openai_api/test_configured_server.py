@@ -181,11 +181,3 @@ def test_auto_with_a_response_format_gives_one_or_the_other(chat, bias):
 def test_a_full_queue_is_429_and_passes(sdk, stream):
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         sdk.completions.create(**ENDLESS | {"prompt": ["a"] * 9}, stream=stream)
-
-
-def test_requests_that_a_shutdown_cuts_short_say_so(server, sdk):
-    """Stops the server, so it comes last."""
-    stream = sdk.completions.create(**ENDLESS, stream=True)
-    server.process.terminate()
-    with pytest.raises(openai.APIError, match="shutting down"):
-        list(stream)

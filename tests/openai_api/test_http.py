@@ -1,8 +1,6 @@
 """Limits, statuses and connections, with requests that the SDK would not send."""
 
 import json
-import re
-import urllib.request
 from pathlib import Path
 
 import psutil
@@ -12,11 +10,7 @@ from beamwright.openai_api.limits import MAX_BODY_BYTES
 from tests.support.openai_api import fetch, start_request, user
 from tests.support.server import wait_until
 
-
-def active_requests(server):
-    with urllib.request.urlopen(f"http://{server.metrics_url}/metrics") as response:
-        pattern = r'nv_trt_llm_request_metrics\{.*request_type="active".*\} (\d+)'
-        return int(re.search(pattern, response.read().decode())[1])
+ACTIVE = 'request_type="active"'
 
 
 @pytest.mark.parametrize(
@@ -67,10 +61,10 @@ def test_a_closed_connection_frees_its_slots(chat_server, stream):
     body = {"prompt": ["a", "b"], "max_tokens": 8000, "end_id": -1, "stream": stream}
     connection = start_request(chat_server, "/v1/completions", body)
     try:
-        wait_until(lambda: active_requests(chat_server) == 2)
+        wait_until(lambda: chat_server.metric(ACTIVE) == 2)
     finally:
         connection.close()
-    wait_until(lambda: active_requests(chat_server) == 0)
+    wait_until(lambda: chat_server.metric(ACTIVE) == 0)
     assert "Traceback" not in chat_server.log()
 
 

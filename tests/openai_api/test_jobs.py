@@ -83,6 +83,20 @@ def test_beam_search_in_each_spelling(plain_model, body, width, choices):
     assert job.choices_per_prompt == choices
 
 
+@pytest.mark.parametrize(
+    ("body", "max_tokens"),
+    [
+        ({}, 2**31 - 1),
+        ({"n": 2}, 1024),
+        ({"best_of": 2}, 1024),
+        ({"beam_width": 2}, 1024),
+        ({"n": 2, "max_completion_tokens": 5000}, 5000),
+    ],
+)
+def test_a_chat_runs_to_the_context_limit_unless_it_has_several_rows(plain_model, body, max_tokens):
+    assert chat(plain_model, **body).fields["max_tokens"] == max_tokens
+
+
 def test_model_chooses_an_adapter(tag_model):
     assert complete(tag_model, model="pirate").fields["lora_name"] == "pirate"
     assert "lora_name" not in complete(tag_model, model="tags").fields

@@ -1,5 +1,6 @@
 """The real Triton server on free loopback ports. Importing this needs only the standard library."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -28,6 +29,15 @@ class Server:
 
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
+
+    def metric(self, text: str) -> float:
+        """The sum of the series that have this text in their name or labels."""
+        with urllib.request.urlopen(f"http://{self.metrics_url}/metrics") as response:
+            page = response.read().decode()
+        values = re.findall(rf"^(?!#).*{re.escape(text)}.* (\S+)$", page, re.MULTILINE)
+        if not values:
+            raise LookupError(f"No metric has {text}.")
+        return sum(map(float, values))
 
     def is_ready(self) -> bool:
         try:
@@ -105,8 +115,7 @@ def _started(server: Server, is_ready: Callable[[], bool]) -> Iterator[None]:
             raise RuntimeError(f"The server ended with {process.returncode}:\n{server.log()}")
         yield
     finally:
-        process.terminate()
-        try:
-            process.wait(STOP_SECONDS)
-        finally:
-            process.kill()
+        # An orderly exit takes Triton several seconds. The workspace's janitor needs none.
+        process.kill()
+        process.wait()
+        wait_until(lambda: not server.is_ready())

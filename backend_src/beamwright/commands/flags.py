@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from beamwright.engine_config import DEFAULT_MAX_BEAM_WIDTH, DTYPES, KERNEL_CHOICES, EngineConfig
@@ -148,6 +148,20 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
 def engine_config_from(arguments: argparse.Namespace) -> EngineConfig:
     settings = {field.name: getattr(arguments, field.name) for field in fields(EngineConfig)}
     return EngineConfig(**settings | {"loras": _parse_loras(arguments.loras)})
+
+
+def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> EngineConfig:
+    """Hub names stay as they are."""
+
+    def renamed(source: str) -> str:
+        return rename(source) if os.path.isdir(source) else source
+
+    return replace(
+        config,
+        model=renamed(config.model),
+        draft_model=config.draft_model and renamed(config.draft_model),
+        loras={name: renamed(path) for name, path in config.loras.items()},
+    )
 
 
 def write_repository_from(

@@ -4,11 +4,9 @@ import argparse
 import os
 import shlex
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from beamwright.commands import flags
-from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 
 
@@ -21,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = _with_absolute_folders(flags.engine_config_from(arguments))
+    # The server will have another working directory.
+    config = flags.with_folders_renamed(flags.engine_config_from(arguments), os.path.abspath)
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         flags.write_repository_from(arguments, config, draft)
@@ -47,17 +46,3 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _holds(path: Path, content: bytes) -> bool:
     return path.is_file() and path.read_bytes() == content
-
-
-def _with_absolute_folders(config: EngineConfig) -> EngineConfig:
-    """The server will have another working directory."""
-
-    def absolute(source: str) -> str:
-        return os.path.abspath(source) if os.path.isdir(source) else source
-
-    return replace(
-        config,
-        model=absolute(config.model),
-        draft_model=config.draft_model and absolute(config.draft_model),
-        loras={name: absolute(path) for name, path in config.loras.items()},
-    )

@@ -55,11 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
     with Workspace() as workspace:
         supervisor = Supervisor(workspace, addresses, arguments.drain_seconds)
         repository = workspace.folder / "models"
-        flags.write_repository_from(arguments, config, repository)
+        linked = flags.with_folders_renamed(config, workspace.ascii_name_for)
+        flags.write_repository_from(arguments, linked, repository)
         supervisor.download(config)
 
         _say(f"Loading {config.model} and warming the kernels...")
-        environment = _loading_environment(config)
+        environment = _loading_environment(config, workspace)
         supervisor.start_triton(
             repository, () if arguments.decoupled else _UNARY_FLAGS, environment
         )
@@ -83,12 +84,19 @@ def _openai_flags(arguments: argparse.Namespace) -> list[str]:
     if not arguments.openai and (given or arguments.api_key):
         flag = next(iter(given), f"--api-key (or {flags.API_KEY_VARIABLE})")
         raise ConfigError(f"{flag} acts on the OpenAI routes alone, which --no-openai turns off.")
+    given.setdefault("--served-model-name", arguments.model)  # Triton may know it by a link.
     trust = ["--trust-remote-code"] if arguments.trust_remote_code else []
     return [f"{flag}={value}" for flag, value in given.items()] + trust
 
 
-def _loading_environment(config: EngineConfig) -> dict[str, str]:
-    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
+def _loading_environment(config: EngineConfig, workspace: Workspace) -> dict[str, str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    environment = {
+        "HF_HUB_CACHE": workspace.ascii_name_for(HF_HUB_CACHE),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
     # The files are all here by now, unless the model's own code names another repository.
     return environment if config.trust_remote_code else environment | {"HF_HUB_OFFLINE": "1"}
 

@@ -150,7 +150,7 @@ class Supervisor:
         if ended := self._ended_service():
             return ended.describe_end()
         for stub, model in self._stubs.items():
-            if not _is_alive(stub):
+            if not is_alive(stub):
                 return f"The process of model {model} died, so the server was stopped."
         return None
 
@@ -182,7 +182,7 @@ class Supervisor:
 
 def _find_stubs(server_pid: int) -> dict[psutil.Process, str]:
     """Each model instance's process, with the model's name, which is in the path of its code."""
-    commands = {child: child.cmdline() for child in psutil.Process(server_pid).children(True)}
+    commands = {child: child.cmdline() for child in psutil.Process(server_pid).children()}
     return {
         child: Path(command[1]).parents[1].name
         for child, command in commands.items()
@@ -190,7 +190,7 @@ def _find_stubs(server_pid: int) -> dict[psutil.Process, str]:
     }
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,5 +1,6 @@
 """Child processes and scratch files that cannot outlive the process that made them."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,14 @@ class Workspace:
         )
         self._children.append(child)
         return child
+
+    def ascii_name_for(self, folder: str) -> str:
+        """Triton's Python ignores the locale, and opens no path that has other characters."""
+        if os.path.abspath(folder).isascii():
+            return folder
+        link = Path(tempfile.mkdtemp(dir=self.folder), "link")
+        link.symlink_to(os.path.abspath(folder))
+        return str(link)
 
     def __enter__(self) -> Self:
         return self

@@ -20,6 +20,8 @@ from beamwright.openai_api.served_model import IMAGE_ENTRY_POINT, ServedModel
 from beamwright.sampling_config import SamplingConfig
 
 DEFAULT_COMPLETION_TOKENS = 16
+DEFAULT_TOKENS_FOR_SEVERAL = 1024
+"""Of a chat with beams or several choices: the KV cache must be able to hold all at full length."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,6 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
     keywords.set_from("max_completion_tokens", max_tokens=body.max_completion_tokens)
-    keywords.setdefault("max_tokens", INT32_MAX)  # The context limit ends it.
 
     use = guides.tool_use_of(body, template.knows_call_tags)
     may_call = use is not None and use.mode != "none"
@@ -185,12 +186,15 @@ def _job(
             "logprobs", return_log_probs=True, num_top_log_probs=top_log_probs or None
         )
     given = with_openai_defaults(body, keywords)
-    sampling = SamplingConfig(**given)
+    # Unless the body says, the context limit ends it.
+    sampling = SamplingConfig(**{"max_tokens": INT32_MAX, **given})
     drawn = sequences_to_draw(body, sampling)
+    if "max_tokens" not in given and (drawn > 1 or sampling.is_beam_search):
+        sampling = replace(sampling, max_tokens=DEFAULT_TOKENS_FOR_SEVERAL)
     _check_size(sampling, prompts, drawn, len(model.tokenizer))
     echo = echo or (sampling.exclude_input_in_output is False and not sampling.stream)
 
-    fields = {name: getattr(sampling, name) for name in given if name != "stream"}
+    fields = {name: getattr(sampling, name) for name in {"max_tokens", *given} - {"stream"}}
     fields |= {"num_return_sequences": drawn, "exclude_input_in_output": True}
     if drawn > sampling.num_sequences:
         fields["return_log_probs"] = True

@@ -1,0 +1,1 @@
+"""`make soak`: many mixed requests against a real server, which must lose and leak nothing."""

@@ -1,0 +1,46 @@
+"""What the server's processes hold while no request is open."""
+
+from typing import NamedTuple
+
+import psutil
+
+from tests.support.footprint import Footprint
+from tests.support.server import Server, wait_until
+
+_IDLE_GAUGES = ('request_type="active"', 'request_type="waiting"', 'kv_cache_block_type="used"')
+
+
+class Usage(NamedTuple):
+    memory_mib: float
+    """Resident and private."""
+    threads: int
+    descriptors: int
+    shared_memory_mib: float
+
+
+ALLOWED_GROWTH = Usage(memory_mib=32, threads=8, descriptors=8, shared_memory_mib=4)
+"""After the warm-up. Pools and allocators still grow a little at each new peak of load."""
+
+
+def idle_usage(server: Server) -> Usage:
+    """Raises TimeoutError if a request or a block of the KV cache is never given up."""
+    wait_until(lambda: not any(map(server.metric, _IDLE_GAUGES)))
+    footprint = Footprint(server.process)
+    processes = [psutil.Process(server.process.pid), *footprint.processes]
+    memories = [process.memory_info() for process in processes]
+    return Usage(
+        memory_mib=sum(memory.rss - memory.shared for memory in memories) / 2**20,
+        threads=sum(process.num_threads() for process in processes),
+        descriptors=sum(process.num_fds() for process in processes),
+        shared_memory_mib=sum(region.stat().st_size for region in footprint.regions()) / 2**20,
+    )
+
+
+def leaks(warm: Usage, last: Usage) -> list[str]:
+    return [
+        f"{name} grew from {before:.0f} to {after:.0f} after the warm-up."
+        for name, before, after, allowed in zip(
+            Usage._fields, warm, last, ALLOWED_GROWTH, strict=True
+        )
+        if after - before > allowed
+    ]
