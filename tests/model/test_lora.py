@@ -131,7 +131,7 @@ def test_an_adapter_for_another_model_is_refused(tiny, tmp_path, overrides, caus
     ("config", "cause"),
     [
         (None, "no adapter_config.json"),
-        ("{", "line 1"),
+        ("{", "adapter_config.json is not JSON.*line 1"),
         ("[]", "not one that PEFT wrote"),
         (json.dumps({"peft_type": "IA3"}), "IA3"),
         (json.dumps({"peft_type": "LORA"}), "no adapter_model.safetensors"),
@@ -142,6 +142,11 @@ def test_a_folder_that_holds_no_lora_adapter_is_refused(tiny, tmp_path, config, 
         (tmp_path / "adapter_config.json").write_text(config)
     with pytest.raises(ConfigError, match=cause):
         load_runner(tiny(), loras={"odd": str(tmp_path)})
+
+
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(tiny, tmp_path):
+    with pytest.raises(ConfigError, match="typo: it is not a folder"):
+        load_runner(tiny(), loras={"odd": str(tmp_path / "typo")})
 
 
 @pytest.fixture(scope="module")

@@ -87,16 +87,27 @@ def test_limits_follow_the_model_and_the_cache(tiny):
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
 @pytest.mark.parametrize("free_gib", [1, 8, 64])
-def test_the_default_cache_leaves_room(device_type, free_gib):
+@pytest.mark.parametrize("engines", [1, 2])
+def test_the_default_cache_leaves_room(device_type, free_gib, engines):
     capacity = plan_capacity(
-        EngineConfig(),
+        EngineConfig(engines_per_device=engines),
         device_type=device_type,
         free_bytes=free_gib * 2**30,
         block_bytes=2**21,
         vocab_size=128256,
         longest=2**17,
     )
-    assert 0.25 <= capacity.num_blocks / (free_gib * 2**9) < 0.9
+    assert 0.25 <= engines * capacity.num_blocks / (free_gib * 2**9) < 0.9
+
+
+def test_engines_on_one_cpu_divide_its_threads_once(tiny, monkeypatch):
+    counts = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    hardware.share_threads.cache_clear()
+    for _ in ("the draft model", "the served model"):
+        load_runner(tiny(), engines_per_device=2)
+    assert counts == [3]
 
 
 def resident_bytes():

@@ -110,7 +110,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Compiles the model's kernels and captures its graphs, so that no request waits for that."""
+        """Compiles the model's kernels and captures its graphs, so that no request has to."""
         copies = torch.tensor([[0, 1]], device=self.device)
         self.kernels.copy_blocks(self._new_cache(2).tensor, copies)
         for plan in warm_up_plans(self.max_seq_len):

@@ -28,7 +28,7 @@ _SERVED_VALUES = {
 
 def read_peft_adapter(source: str) -> dict[str, tuple[Tensor, Tensor]]:
     """A and scaled B by layer name, from a folder or a hub name."""
-    options = json.loads(Path(_find(source, "adapter_config.json")).read_bytes())
+    options = _read_options(source)
     _check_options(options)
     path = _find(source, "adapter_model.safetensors", "adapter_model.bin")
     is_pickle = path.endswith(".bin")
@@ -40,6 +40,16 @@ def read_peft_adapter(source: str) -> dict[str, tuple[Tensor, Tensor]]:
         down, up = (_matrix(state, f"base_model.model.{layer}.lora_{side}.weight") for side in "AB")
         matrices[layer] = down, up * _scale(options, layer, rank=len(down))
     return matrices
+
+
+def _read_options(source: str) -> Any:
+    if source.startswith(("/", ".")) and not Path(source).is_dir():
+        raise ValueError("it is not a folder.")
+    path = Path(_find(source, "adapter_config.json"))
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"its {path.name} is not JSON: {error}.") from error
 
 
 def _find(source: str, *names: str) -> str:
