@@ -143,7 +143,7 @@ def test_a_batch_with_too_many_prompt_tokens_is_refused(entry):
 class TestByHand:
     """The two phases as upstream's clients ask for them, across two servers."""
 
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def payload(self, entry):
         context = entry("local", "context")
         return context.ask(PROMPT, parameters={"request_type": "context_only"})[phases.PAYLOAD]

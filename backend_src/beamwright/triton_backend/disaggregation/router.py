@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from beamwright.errors import InvalidRequestError
-from beamwright.triton_backend.allowance import Allowance
+from beamwright.triton_backend.disaggregation.allowance import Allowance
 from beamwright.triton_backend.disaggregation import phases
 from beamwright.triton_backend.disaggregation.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.relay import Call, Tensors, stop_on
