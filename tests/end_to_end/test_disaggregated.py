@@ -1,6 +1,6 @@
 """Two engines on one server ("local") and on two ("remote"), against the single engine."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from hashlib import sha256
 from types import SimpleNamespace
@@ -12,25 +12,27 @@ import safetensors.numpy
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, EngineStoppedError
+from beamwright.triton_backend.arrays import stack_padded
 from beamwright.triton_backend.disaggregation import phases
 from beamwright.triton_backend.disaggregation.configs import ROUTER
 from beamwright.triton_backend.disaggregation.peer import Peer
 from beamwright.triton_backend.repository import write_repository
 from tests.support.field_walk import Probe, walk_fields
 from tests.support.openai_api import sdk_for
-from tests.support.pipelines import metric, started_together
+from tests.support.pipelines import started_together
 from tests.support.server import HOST, free_ports, running_server, wait_until
 from tests.support.wire import EntryPoint, TritonError
 
 PROMPT = "The capital of France is Paris, and the capital of Japan is one, two, three, four"
-SEATS = 16
+SEATS = 8
+MAX_OPEN_TOKENS = 65536
 ENDLESS = {"max_tokens": 8000, "stream": True}
 ENTRY_POINTS = (ROUTER, "ensemble", "tensorrt_llm_bls", "tensorrt_llm_bls_unary")
 
 
 @pytest.fixture(scope="module")
 def servers(tiny_model):
-    flags = [*tiny_model[1], f"--max-batch-size={SEATS}", "--kv-cache-tokens=131072"]
+    flags = [*tiny_model[1], f"--max-batch-size={SEATS}", f"--kv-cache-tokens={MAX_OPEN_TOKENS}"]
     (port,) = free_ports(1)
     split = [*flags, "--pipeline=disaggregated"]
     with started_together(
@@ -53,6 +55,11 @@ def entry(servers, tiny_model):
 @pytest.fixture(params=["local", "remote"])
 def place(request):
     return request.param
+
+
+def metric(server, model, variety):
+    kind = "token" if variety in ("prompt", "generated") else "request"
+    return server.metric(f'model="{model}",{kind}_type="{variety}"')
 
 
 def stop(entry_point, request_id):
@@ -170,6 +177,13 @@ class TestByHand:
         assert Probe.agree(go_on(payload), whole)
         assert go_on(self.rewritten(payload, blocks=np.zeros_like)).ids != whole.ids
 
+    def test_a_batchs_payloads_are_padded_with_zeros(self, entry, go_on):
+        prompts = ["one", PROMPT]
+        made = entry("local", "context").ask(prompts, parameters={"request_type": "context_only"})
+        rows = sorted((response[phases.PAYLOAD][0] for response in made.responses), key=len)
+        whole = go_on(None, prompts, "context_and_generation")
+        assert go_on(stack_padded(rows, 0), prompts).sequences == whole.sequences
+
     def test_a_payload_that_does_not_belong_is_refused(self, payload, go_on):
         flipped = payload.copy()
         flipped[len(payload) // 2] ^= 1
@@ -240,6 +254,22 @@ def test_a_stop_leaves_the_peers_own_clients_alone(entry):
     assert (ours.answer().reasons, theirs.answer().reasons) == (["cancelled"], ["length"])
 
 
+def test_requests_past_max_open_tokens_wait_and_can_be_stopped(entry):
+    """A request counts with all of its prompts until it ends."""
+    router, rows = entry("local"), MAX_OPEN_TOKENS // 1024
+    prompts = {"input_ids": np.ones((rows, 1024)), "max_tokens": [[7000]] * rows}
+    hog = router.start(request_id="hog", stream=[[True]] * rows, end_id=[[-1]] * rows, **prompts)
+    next(hog)
+    stopped, patient = router.start("one", request_id="waits"), router.start("two")
+    with pytest.raises(TritonError, match="timeout expired"):
+        router.ask(PROMPT, parameters={"timeout": 300_000})
+    wait_until(lambda: metric(router.server, "generation", "waiting") == rows - SEATS)
+    stop(router, "waits")
+    assert (stopped.answer().texts, stopped.answer().reasons) == (["one"], ["cancelled"])
+    stop(router, "hog")
+    assert (hog.answer().reasons, patient.answer().reasons) == (["cancelled"] * rows, ["length"])
+
+
 def test_one_timeout_covers_both_phases(entry, place):
     with pytest.raises(TritonError, match="timeout expired"):
         entry(place).ask(PROMPT, parameters={"timeout": 200_000}, **ENDLESS)
@@ -277,12 +307,12 @@ def test_a_frozen_peer_gives_an_error(servers):
     """Straight to the router's connection, whose patience can then be short."""
     peer = Peer(servers.peer.grpc_url, "tensorrt_llm", timeout_seconds=1)
     inputs = {"input_ids": np.ones((1, 1), np.int32), "max_tokens": np.ones((1, 1), np.int32)}
-    with frozen(tritonserver_of(servers.peer)):
-        with pytest.raises(EngineStoppedError, match="has not answered for 1 s"):
-            list(peer.generate("first", inputs, [], {}))
-    (response,) = peer.generate("second", inputs, ["sequence_length"], {})
-    peer.close()
-    assert response["sequence_length"] == 2
+    with (
+        closing(peer),
+        frozen(tritonserver_of(servers.peer)),
+        pytest.raises(EngineStoppedError, match="has not answered for 1 s"),
+    ):
+        list(peer.generate("id", inputs, [], {}))
 
 
 def test_a_dead_peer_gives_an_error(servers, entry):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from PIL import Image, ImageDraw
 
@@ -55,9 +54,6 @@ def test_greedy_and_beams_equal_transformers(server, folder, picture):
 
     oracle = VisionOracle(folder)
     inputs = oracle.inputs(PROMPT, [picture])
-    pixels = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask")
-    with torch.inference_mode():  # Once, and not again for each beam.
-        inputs["image_hidden_states"] = oracle.model.get_image_features(*pixels).pooler_output
     assert greedy.answer().ids == oracle.generate(inputs, MAX_TOKENS)[0]
     ids, result = oracle.generate(inputs, MAX_TOKENS, num_beams=3, length_penalty=0)
     assert beams.answer().ids == ids

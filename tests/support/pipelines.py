@@ -1,6 +1,5 @@
-"""What the tests of the disaggregated and multimodal pipelines share."""
+"""Several servers at once, for the disaggregated pipeline's tests and benchmark."""
 
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -17,11 +16,3 @@ def started_together(*servers):
             for start in starts:
                 start.exception()
             list(pool.map(ExitStack.close, stacks))
-
-
-def metric(server, model, label):
-    """The value of a model's one series that has this label value."""
-    with urllib.request.urlopen(f"http://{server.metrics_url}/metrics") as response:
-        lines = response.read().decode().splitlines()
-    (line,) = (each for each in lines if f'"{model}"' in each and f'_type="{label}"' in each)
-    return float(line.split()[-1])

@@ -88,6 +88,12 @@ class Peer:
         if exchange and (exchange.stopping is None or exchange.stopping.done()):
             exchange.stopping = self._stops.submit(self._send_stop, request_id)
 
+    def drain(self, seconds: float) -> None:
+        """Lets open requests run this long, and stops the rest."""
+        time.sleep(seconds)
+        for request_id in list(self._open):
+            self.stop(request_id)
+
     def close(self) -> None:
         self._closing.set()
         self._stops.shutdown(wait=False, cancel_futures=True)

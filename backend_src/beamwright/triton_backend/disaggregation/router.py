@@ -7,8 +7,8 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from beamwright.errors import InvalidRequestError
-from beamwright.triton_backend.disaggregation.allowance import Allowance
 from beamwright.triton_backend.disaggregation import phases
+from beamwright.triton_backend.disaggregation.allowance import Allowance
 from beamwright.triton_backend.disaggregation.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.relay import Call, Tensors, stop_on
 from beamwright.triton_backend.request_decoding import CALLER_ID
@@ -44,11 +44,11 @@ class Router:
                 yield from self._continue(call, rows)
 
     def send_stop(self, request_id: str) -> None:
-        stop_on([self._context], request_id)
         if isinstance(self._generation, str):
             stop_on([self._generation], request_id)
         else:
             self._generation.stop(request_id)
+        stop_on([self._context], request_id)
 
     def _count_tokens(self, inputs: Named) -> int:
         if "input_ids" not in inputs:

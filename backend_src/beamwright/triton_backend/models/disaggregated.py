@@ -27,6 +27,8 @@ class TritonPythonModel:
                 unary=not pb_utils.using_decoupled_model_transaction_policy(model_config),
                 max_open=settings.max_open_requests,
             )
+            if self._peer:
+                lifecycle.drain_on_sigterm(self._peer.drain)
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:

@@ -48,7 +48,10 @@ def multimodal_models(config: EngineConfig, decoupled: bool) -> list[Model]:
         _ensemble(),
         *(
             models.bls(config, streams, name, module="multimodal_bls", inputs=bls_inputs)
-            for name, streams in (("tensorrt_llm_bls", decoupled), ("tensorrt_llm_bls_unary", False))
+            for name, streams in (
+                ("tensorrt_llm_bls", decoupled),
+                ("tensorrt_llm_bls_unary", False),
+            )
         ),
         models.python_model(ENCODERS, ENCODERS, parameters, ENCODER_INPUTS, ENCODER_OUTPUTS),
         models.preprocessing(config),

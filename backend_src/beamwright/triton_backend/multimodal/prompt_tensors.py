@@ -33,9 +33,7 @@ def read_prompts(inputs: Inputs, encoder: "PromptEncoder") -> list["Prompt"]:
     return prompts
 
 
-def write_prompts(
-    token_ids: Sequence[np.ndarray], table: np.ndarray | None = None
-) -> Response:
+def write_prompts(token_ids: Sequence[np.ndarray], table: np.ndarray | None = None) -> Response:
     """Without a table, the request was cancelled before it had one."""
     num_rows = len(token_ids)
     return {

@@ -70,11 +70,10 @@ class TowerQueue:
         self._tower.submit(self._run, encoding)
 
     def close(self) -> None:
+        """Triton does not wait for a request that came from a BLS model, so this does."""
+        self._tower.shutdown()
         self._closing.set()
         self._watcher.join()
-        for encoding in self.waiting.all():
-            encoding.cancel()
-        self._tower.shutdown()
 
     def _run(self, encoding: Encoding) -> None:
         try:
