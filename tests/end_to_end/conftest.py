@@ -5,19 +5,19 @@ import pytest
 from tests.support.field_walk import prepare_walk
 from tests.support.server import running_server
 from tests.support.tiny_models import save_tiny_model
-from tests.support.wire import ENTRY_POINTS, EntryPoint
+from tests.support.wire import ENTRY_POINTS, GPT2, EntryPoint, Everywhere
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A tiny Llama's folder, and the flags that serve it for the field walk."""
-    folder = save_tiny_model(tmp_path_factory.mktemp("llama"), max_position_embeddings=8192)
+    folder = save_tiny_model(tmp_path_factory.mktemp("llama"), max_position_embeddings=32768)
     return folder, prepare_walk(folder)
 
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    with running_server(*tiny_model[1]) as server:
+    with running_server(*tiny_model[1], "--kv-cache-tokens=65536") as server:
         yield server
 
 
@@ -25,3 +25,19 @@ def tiny_server(tiny_model):
 def tiny(request, tiny_server, tiny_model):
     """Each entry point of that server."""
     return EntryPoint(tiny_server, request.param, tiny_model[0])
+
+
+@pytest.fixture(params=ENTRY_POINTS[:3])
+def decoupled(request, tiny_server, tiny_model):
+    """Each of those that can stream."""
+    return EntryPoint(tiny_server, request.param, tiny_model[0])
+
+
+@pytest.fixture(scope="session")
+def all_tiny(tiny_server, tiny_model):
+    return Everywhere(tiny_server, tiny_model[0], exclude_input_in_output=True, end_id=-1)
+
+
+@pytest.fixture(scope="session")
+def gpt2(gpt2_server):
+    return Everywhere(gpt2_server, GPT2, exclude_input_in_output=True)

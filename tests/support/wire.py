@@ -1,14 +1,23 @@
 """Triton's gRPC protocol with nothing in between, so that a test decides every tensor."""
 
 import functools
+import json
 from dataclasses import dataclass, field
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import grpc
 import numpy as np
+import psutil
+import pytest
 from transformers import AutoTokenizer
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
+from tests.support.footprint import words_of
+from tests.support.server import wait_until
+
+GPT2 = "openai-community/gpt2"
 ENTRY_POINTS = ("tensorrt_llm", "ensemble", "tensorrt_llm_bls", "tensorrt_llm_bls_unary")
 DEADLINE_SECONDS = 60
 _ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
@@ -94,6 +103,7 @@ class EntryPoint:
         metadata = self.stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=model))
         config = self.stub.ModelConfig(service_pb2.ModelConfigRequest(name=model)).config
         self.inputs = {spec.name: spec for spec in metadata.inputs}
+        self.outputs = [spec.name for spec in metadata.outputs]
         self.is_decoupled = config.model_transaction_policy.decoupled
         self._renamed = {"log_probs": "output_log_probs"}  # The gpt pipeline's name for it.
 
@@ -146,6 +156,55 @@ class EntryPoint:
         is_text = spec.datatype == "BYTES" and array.size
         data = serialize_byte_tensor(array).item() if is_text else array.tobytes()
         request.raw_input_contents.append(data)
+
+
+class Everywhere:
+    """All entry points of one server. A request goes to each at once, so that they share steps."""
+
+    def __init__(self, server, source, **defaults):
+        self.server = server
+        self.points = [EntryPoint(server, model, source, **defaults) for model in ENTRY_POINTS]
+        self.core = self.points[0]
+
+    def start(self, prompt, **fields):
+        able = [point for point in self.points if point.is_decoupled or not fields.get("stream")]
+        return [point.start(prompt, **fields) for point in able]
+
+    def ask(self, prompt, **fields):
+        return agreed(self.start(prompt, **fields))
+
+    def assert_refuses(self, pattern, prompt, **fields):
+        for call in self.start(prompt, **fields):
+            with pytest.raises(TritonError, match=f"(?s)^INVALID_ARGUMENT.*{pattern}"):
+                call.answer()
+
+
+def agreed(calls):
+    """The first call's answer, which must be that of all the others."""
+    first, *others = (call.answer() for call in calls)
+    assert [other.sequences for other in others] == [first.sequences] * len(others)
+    return first
+
+
+def post(server, route, body):
+    """Triton's HTTP status and body for a JSON request to `/v2/{route}`."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        response = urlopen(f"http://{server.http_url}/v2/{route}", data, DEADLINE_SECONDS)
+    except HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode()
+
+
+def stubs_of(server, model):
+    """The processes of a Python model's instances."""
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return [child for child in children if f"/{model}/1/model.py" in " ".join(words_of(child))]
+
+
+def wait_for_active(server, count):
+    wait_until(lambda: server.metric('request_type="active"') == count)
 
 
 def _pieces(response):

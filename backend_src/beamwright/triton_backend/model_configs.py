@@ -78,10 +78,15 @@ def postprocessing(config: EngineConfig) -> Model:
 def text_steps(
     forwarded: Iterable[TensorSpec], outputs: Mapping[str, str], core: str = CORE
 ) -> list[Step]:
-    """Tokenize, then generate. Preprocessing sees `stop` so that it can let junk text pass."""
+    """Tokenize, then generate.
+
+    Preprocessing sees `stop` so that it can let junk text pass. It sees `max_tokens` so that it
+    can name a missing text: Triton fails a step with no inputs by itself, and obscurely.
+    """
+    seen = {"QUERY": "text_input", "REQUEST_OUTPUT_LEN": "max_tokens", "stop": "stop"}
     tokenized = dict(tensors.TOKENIZED_AS)
     return [
-        Step(PREPROCESSING, {"QUERY": "text_input", "stop": "stop"}, tokenized),
+        Step(PREPROCESSING, seen, tokenized),
         Step(core, {name: name for name in tokenized.values()} | same_names(forwarded), outputs),
     ]
 
