@@ -58,15 +58,20 @@ def whole_words() -> list[str]:
     return [word for word, tokens in zip(words, encoded, strict=True) if len(tokens) == 1]
 
 
-async def stream(client: AsyncClient, workload: Workload, prompt: str) -> tuple[float, float, int]:
-    """When the first and the last tokens came, and how many there were."""
-    arrivals, length = [], 0
-    async for piece in client.stream(prompt, **workload.fields):
-        arrivals.append(time.perf_counter())
-        length = len(piece.token_ids) + (length if workload.beam_width == 1 else 0)
-    if piece.num_input_tokens != PROMPT_LENGTH:
-        raise RuntimeError(f"A prompt came to {piece.num_input_tokens} tokens.")
-    return arrivals[0], arrivals[-1], length
+async def request(client: AsyncClient, workload: Workload, prompt: str) -> tuple[float, float, int]:
+    """When the first and the last tokens came, and how many there were. Beams are not streamed."""
+    fields = workload.fields | {"exclude_input_in_output": True}
+    if workload.beam_width > 1:
+        pieces = [await client.generate(prompt, return_perf_metrics=True, **fields)]
+        first = pieces[0].tensors["first_token_time_ns"].item() / 1e9
+    else:
+        stream = client.stream(prompt, **fields)
+        pieces = [await anext(stream)]
+        first = time.monotonic()
+        pieces += [piece async for piece in stream]
+    if pieces[0].num_input_tokens != PROMPT_LENGTH:
+        raise RuntimeError(f"A prompt came to {pieces[0].num_input_tokens} tokens.")
+    return first, time.monotonic(), sum(len(piece.token_ids) for piece in pieces)
 
 
 @dataclass(frozen=True)
@@ -91,10 +96,10 @@ class Contest:
         prompts = random_prompts(workload.requests, PROMPT_LENGTH)
         texts = ["".join(random.choices(self.words, k=PROMPT_LENGTH)) for _ in prompts]
         time.sleep(_SETTLE_SECONDS)
-        start = time.perf_counter()
-        streams = await asyncio.gather(*(stream(self.client, workload, text) for text in texts))
-        served = time.perf_counter() - start
-        workload.check([length for _, _, length in streams])
+        start = time.monotonic()
+        answers = await asyncio.gather(*(request(self.client, workload, text) for text in texts))
+        served = time.monotonic() - start
+        workload.check([length for _, _, length in answers])
         generate = partial(self.llm.generate, prompts, progress=False, **workload.fields)
         time.sleep(_SETTLE_SECONDS)
         in_process, peers = seconds(generate), {}
@@ -103,8 +108,8 @@ class Contest:
             peers[peer.name] = peer.seconds_for(workload)
         return Round(
             served=served,
-            first_token=median(first - start for first, _, _ in streams),
-            between_tokens=median((last - first) / (length - 1) for first, last, length in streams),
+            first_token=median(first - start for first, _, _ in answers),
+            between_tokens=median((last - first) / (length - 1) for first, last, length in answers),
             in_process=in_process,
             peers=peers,
         )

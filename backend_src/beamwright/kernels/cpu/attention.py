@@ -31,6 +31,7 @@ from beamwright.kernels.interface import AttentionBatch
 
 _CHUNK = 4 * BLOCK_SIZE
 _JOB_ROWS = 96
+_BLOCKS_AHEAD = 2
 
 
 class _Settings(NamedTuple):
@@ -128,7 +129,11 @@ def attention_kernel(
                 offset, at = head * group * head_dim, head * block_size
                 _begin(scratch, settings, query + offset, query_stride, first, rows)
                 cache = key_cache + at, value_cache + at, table, kv_heads * block_size
-                _attend(scratch, settings, cache, first + (length - stop) * group, rows)
+                # Where this part's next job reads, if the sequences are decoding.
+                onward, next_head = divmod(head + parts, kv_heads)
+                next_table = block_tables + min(sequence + onward, sequences - 1) * table_width
+                following = next_table, (next_head - head) * block_size
+                _attend(scratch, settings, cache, following, first + (length - stop) * group, rows)
                 _finish(scratch, settings, output + offset, heads * head_dim, first, rows)
 
 
@@ -171,17 +176,24 @@ def _finish(
 
 
 @helper
-def _attend(scratch: _Scratch, settings: _Settings, cache: Any, first: int, rows: int) -> None:
+def _attend(
+    scratch: _Scratch, settings: _Settings, cache: Any, following: Any, first: int, rows: int
+) -> None:
     """The query in row r stands at position (first + r) // group."""
-    keys, values, table, stride = cache
+    (keys, values, table, stride), (next_table, next_offset) = cache, following
     group, padded, line = settings.group, settings.padded, _CHUNK * per_word(keys)
     oldest, end = max(first // group + 1 - settings.window, 0), (first + rows - 1) // group + 1
+    blocks = -(-end // BLOCK_SIZE)
     for chunk in range(oldest - oldest % _CHUNK, end, _CHUNK):
         unseen = max(oldest - chunk, 0)
         for at in range(unseen - unseen % BLOCK_SIZE, min(end - chunk, _CHUNK), BLOCK_SIZE):
-            block = table[(chunk + at) // BLOCK_SIZE] * stride
-            ahead = table[min(chunk + at + 2 * BLOCK_SIZE, end - 1) // BLOCK_SIZE] * stride - block
-            _unpack_block(scratch, settings, keys + block, values + block, ahead, at)
+            index = (chunk + at) // BLOCK_SIZE
+            block, later = table[index] * stride, index + _BLOCKS_AHEAD
+            if later < blocks:
+                ahead = table[later] * stride
+            else:
+                ahead = next_table[later % blocks] * stride + next_offset
+            _unpack_block(scratch, settings, keys + block, values + block, ahead - block, at)
         for row in range(0, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - row)
             seen = min((first + row + count - 1) // group + 1 - chunk, _CHUNK)
@@ -208,15 +220,17 @@ def _unpack_block(
 ) -> None:
     """Puts a block at position `at` of the chunk, and prefetches one that lies `ahead` of it."""
     head_dim, padded, pack = settings.head_dim, settings.padded, per_word(keys)
-    for slot in range(BLOCK_SIZE):
-        start = slot * head_dim
-        for element in range(start + ahead, start + ahead + head_dim, LANES * pack):
-            prefetch(keys + element)
-            prefetch(values + element)
-        _copy_padded(scratch.values + (at + slot) * padded, values + start, settings)
-        if padded > head_dim:
-            _copy_padded(scratch.block + slot * padded, keys + start, settings)
-    source = scratch.block if padded > head_dim else keys
+    is_padded = padded > head_dim
+    for line in range(0, BLOCK_SIZE * head_dim, LANES * pack):
+        prefetch(keys + ahead + line)
+        prefetch(values + ahead + line)
+        for piece in range(0 if is_padded else pack):
+            element = line + piece * LANES
+            store(scratch.values + at * padded + element, LANES, load(values + element, LANES))
+    for slot in range(BLOCK_SIZE if is_padded else 0):
+        _copy_padded(scratch.values + (at + slot) * padded, values + slot * head_dim, settings)
+        _copy_padded(scratch.block + slot * padded, keys + slot * head_dim, settings)
+    source = scratch.block if is_padded else keys
     for element in range(0, padded, LANES * pack):
         target = scratch.keys + element * _CHUNK + at * pack
         transpose_words((source + element, padded), (target, _CHUNK * pack))

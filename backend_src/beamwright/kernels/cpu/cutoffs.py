@@ -62,8 +62,11 @@ def _find_cutoffs(
                 cutoff = _search(row, vocab, scratch, cutoff, peak, 0.0, np.float64(top_k[index]))
             if top_p[index] < 1:
                 sharpness = min(1 / temperature, FLOAT_MAX)
-                needed = top_p[index] * _weigh(row, vocab, cutoff, peak, sharpness)
-                cutoff = _search(row, vocab, scratch, cutoff, peak, sharpness, needed)
+                total = _weigh(row, vocab, cutoff, peak, sharpness)
+                # Tokens this light, all together, weigh half of what is to be cut.
+                light = (1 - np.float64(top_p[index])) * total / (2 * vocab)
+                low = max(cutoff, peak + math.log(light) / sharpness)
+                cutoff = _search(row, vocab, scratch, low, peak, sharpness, top_p[index] * total)
             if min_p[index] > 0:
                 least = peak + temperature * math.log(np.float64(min_p[index]))
                 cutoff = max(cutoff, _round_up(least))

@@ -1,6 +1,7 @@
 """Memory for weights in 2 MB pages, which are read faster than small ones."""
 
 import contextlib
+import ctypes
 import mmap
 import threading
 import weakref
@@ -11,6 +12,7 @@ from torch import Tensor
 
 _REGION_BYTES = 2**28
 _CACHE_LINE = 64
+_LIBC = ctypes.CDLL(None)
 
 
 class HugePages:
@@ -25,6 +27,8 @@ class HugePages:
         self._used = 0
 
     def allocate_words(self, count: int) -> Tensor:
+        # The plain weights that earlier calls replaced would otherwise stay resident in the heap.
+        _LIBC.malloc_trim(0)
         size = -(-4 * count // _CACHE_LINE) * _CACHE_LINE
         with self._lock:
             region = self._region()

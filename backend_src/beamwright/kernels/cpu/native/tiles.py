@@ -29,7 +29,9 @@ _FEATURES = (
 ).split(",")
 
 PANEL = 2 * LANES
-TILE_ROWS = 8 if "+avx512f" in _FEATURES else 2
+_HEIGHTS = (12, 8, 4, 3, 2, 1) if "+avx512f" in _FEATURES else (2, 1)
+"""The row counts that have a loop of their own. Others are sums of these."""
+TILE_ROWS = _HEIGHTS[0]
 """As many rows of sums as stay in registers."""
 
 
@@ -69,10 +71,11 @@ def _word(builder: Any, matrix: Any, row: Any, word: Any) -> Any:
     return builder.gep(builder.bitcast(line, INT32.as_pointer()), [word])
 
 
-def _emit_tile(builder: Any, rows: int, element: str, args: Any) -> None:
+def _emit_tile(builder: Any, first: Any, height: int, element: str, args: Any) -> None:
     depth, left, right, initial, output, ahead = args
     columns = [INT64(column) for column in range(0, PANEL, LANES)]
-    places = [(INT64(row), column) for row in range(rows) for column in columns]
+    rows = [builder.add(first, INT64(row)) for row in range(height)]
+    places = [(row, column) for row in rows for column in columns]
     sums = [
         cgutils.alloca_once_value(builder, read(builder, _word(builder, initial, *place), FLOATS))
         for place in places
@@ -102,9 +105,13 @@ def multiply_tile(
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         prefetched = None if ahead == types.none else args[-1]
-        for count in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", args[0], INT64(count))):
-                _emit_tile(builder, count, left[0].element, [*args[1:-1], prefetched])
+        first = INT64(0)
+        for height in _HEIGHTS:
+            stop = builder.add(first, INT64(height))
+            fits = builder.icmp_signed("<=", stop, args[0])
+            with builder.if_then(fits):
+                _emit_tile(builder, first, height, left[0].element, [*args[1:-1], prefetched])
+            first = builder.select(fits, stop, first)
 
     return types.none(types.int64, types.int64, left, right, initial, output, ahead), emit
 
