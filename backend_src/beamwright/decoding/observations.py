@@ -55,5 +55,6 @@ class Observations:
             log_prob = self._log_probs[place, token].item()
         count = hypothesis.rules.sampling.num_top_log_probs
         values, ids = (part[place, :count].tolist() for part in self._top) if count else ([], [])
-        logits = self._logits.get(row)
-        return TokenRecord(log_prob, ids, values, None if logits is None else logits.numpy())
+        # On a GPU the download is pinned memory, which must not be held for a whole request.
+        copied = self._logits[row].numpy().copy() if row in self._logits else None
+        return TokenRecord(log_prob, ids, values, copied)
