@@ -23,8 +23,8 @@ WARM_UP_ROUNDS = 3
 CHECKED_SHARE = 0.03
 LOST_AFTER_SECONDS = 120
 _FAULTS_SHOWN = 20
-# Small enough that requests are preempted.
-_KV_CACHE_TOKENS = 2048
+# Small, so that all of it has been touched when the warm-up ends.
+_KV_CACHE_TOKENS = 1024
 
 
 class Soak:
@@ -89,8 +89,7 @@ async def run(server: Server, orders: list[Order], arguments: argparse.Namespace
     num_refused = sum(order.fate == "invalid" for order in orders)
     print(
         f"\n{len(soak.completed)} completed, {sent - len(soak.completed) - num_refused} cancelled, "
-        f"{num_refused} refused, none lost. {num_checked} compared with their runs alone. "
-        f"{server.metric('beamwright_preemptions_total'):.0f} preemptions."
+        f"{num_refused} refused, none lost. {num_checked} compared with their runs alone."
     )
     return soak.faults + leaks(usages[WARM_UP_ROUNDS - 1], usages[-1])
 

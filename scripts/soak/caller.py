@@ -28,7 +28,7 @@ class Caller(AsyncExitStack):
         return self
 
     async def texts(self, order: Order) -> list[str]:
-        """Raises InvalidRequestError for a refusal, and something else unless each text ends once."""
+        """A refusal is an InvalidRequestError. A text that does not end once is another error."""
         answer = _Answer()
         read = self._read_openai if order.route[0] == "openai" else self._read_triton
         await read(order, answer)

@@ -92,5 +92,5 @@ def _draw_order(mix: Mix, fate: Fate, draws: random.Random) -> Order:
         stream=draws.random() < mix.streamed and route[1] != UNARY_MODEL,
         fate=fate,
         # From before the request has left, to well after its first token.
-        patience_seconds=0.5 * draws.random() ** 2,
+        patience_seconds=draws.random() ** 2,
     )

@@ -16,8 +16,6 @@ from beamwright.triton_backend.repository import DRAIN_SECONDS
 
 _LONGEST_DRAIN_SECONDS = 24 * 3600
 _EXAMPLE = {"text_input": "The capital of France is", "max_tokens": 16}
-# With a unary core, each open BLS request holds one of its model's threads.
-_UNARY_FLAGS = ("--backend-config=python,thread-pool-size=512",)
 _PASSED_TO_OPENAI = ("reasoning_end", "served_model_name")
 
 
@@ -61,9 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         _say(f"Loading {config.model} and warming the kernels...")
         environment = _loading_environment(config, workspace)
-        supervisor.start_triton(
-            repository, () if arguments.decoupled else _UNARY_FLAGS, environment
-        )
+        supervisor.start_triton(repository, environment)
         if addresses.openai_port is not None:
             key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
             supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)

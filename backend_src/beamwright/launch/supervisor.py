@@ -73,9 +73,7 @@ class Supervisor:
         if process.returncode:
             raise ConfigError(refusal.strip() or "The download failed.")
 
-    def start_triton(
-        self, repository: Path, flags: Sequence[str], environment: Mapping[str, str]
-    ) -> None:
+    def start_triton(self, repository: Path, environment: Mapping[str, str]) -> None:
         process = self._tritonserver.start(
             repository,
             self._addresses,
@@ -83,7 +81,6 @@ class Supervisor:
                 "--log-info=false",
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={self._drain_seconds + CANCEL_SECONDS}",
-                *flags,
             ],
             environment=environment,
             output=subprocess.PIPE,
