@@ -19,7 +19,7 @@ FLAGS = (f"--model={MODEL}", "--dtype=bfloat16", "--device=cpu", "--kv-cache-tok
 PROMPT_LENGTHS = (128, 1024)
 LONG_PROMPTS = 3
 LONG_LENGTH = 1024
-_REPEATS = 7
+_REPEATS = 5
 
 
 def payload_megabytes(length: int) -> float:
@@ -46,12 +46,12 @@ def transfer(server: Server, length: int) -> tuple[float, float]:
 
 def gaps(server: Server, model: str) -> list[float]:
     """Milliseconds: a stream's usual gap, its worst as long prompts arrive, and their wait."""
-    with Client(server.grpc_url, model=model) as client, ThreadPoolExecutor(1) as sender:
+    with Client(server.grpc_url) as client, ThreadPoolExecutor(1) as sender:
         (short,) = random_prompts(1, 64)
-        with closing(client.stream(short, max_tokens=4000, end_id=-1)) as stream:
+        with closing(client.stream(short, model=model, max_tokens=4000, end_id=-1)) as stream:
             undisturbed = [time.perf_counter() for _ in zip(range(40), stream, strict=False)]
             waits = [
-                sender.submit(seconds, partial(client.generate, prompt, max_tokens=1))
+                sender.submit(seconds, partial(client.generate, prompt, model=model, max_tokens=1))
                 for prompt in random_prompts(LONG_PROMPTS, LONG_LENGTH)
             ]
             disturbed = undisturbed[-1:]

@@ -143,7 +143,7 @@ def test_a_refusal_from_any_stage_reaches_the_client(entry, place, model, fields
 
 
 def test_a_batch_with_too_many_prompt_tokens_is_refused(entry):
-    with pytest.raises(TritonError, match="INVALID_ARGUMENT.*has 140000 .* max_open_tokens is"):
+    with pytest.raises(TritonError, match=r"INVALID_ARGUMENT.*has 140000 .* max_open_tokens is"):
         entry("local").ask(input_ids=np.ones((20, 7000)), max_tokens=[[1]] * 20)
 
 
@@ -322,6 +322,6 @@ def test_a_dead_peer_gives_an_error(servers, entry):
     tritonserver_of(servers.peer).kill()
     calls += [entry("remote", model).start(PROMPT) for model in ENTRY_POINTS]
     for call in calls:
-        with pytest.raises(TritonError, match="UNAVAILABLE.*The generation server at .* is unav"):
+        with pytest.raises(TritonError, match=r"UNAVAILABLE.*The generation server at .* is unav"):
             call.answer()
     assert servers.remote.is_ready()

@@ -27,8 +27,13 @@ def claiming(width, height):
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "MPO", "WEBP"])
 @pytest.mark.parametrize(
     ("orientation", "stored_as"),
-    [(1, lambda a: a), (2, np.fliplr), (3, lambda a: np.rot90(a, 2)), (6, np.rot90)]
-    + [(8, lambda a: np.rot90(a, -1))],
+    [
+        (1, lambda a: a),
+        (2, np.fliplr),
+        (3, lambda a: np.rot90(a, 2)),
+        (6, np.rot90),
+        (8, lambda a: np.rot90(a, -1)),
+    ],
 )
 def test_a_cameras_picture_is_turned_upright(kind, orientation, stored_as):
     upright = np.zeros((32, 48, 3), np.uint8)
