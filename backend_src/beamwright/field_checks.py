@@ -115,7 +115,7 @@ def array(dtype: type[np.generic], rank: int, *, may_ban: bool = False) -> Check
         if given.ndim != rank or given.dtype.kind not in ("iu" if integral else "iuf"):
             raise _refusal(name, value, kind)
         with np.errstate(over="ignore"):
-            converted = given.astype(dtype)
+            converted: np.ndarray = given.astype(dtype)
         if integral:
             faults, allowed = converted != given, f"within the range of {converted.dtype}"
         elif may_ban:

@@ -10,7 +10,7 @@ DRAFTS, NEW_TOKENS, ROUNDS = 8, 96, 5
 _PASSAGE = (
     "The ferry leaves the north pier at seven, unless the tide is too low for it to clear the "
     "sandbar. Passengers with bicycles board first and stand them against the rail on the left. "
-    "Tea is sold from a hatch behind the wheelhouse, and only coins are taken. On the island, a bus "
+    "Tea is sold from a hatch behind the wheelhouse, and only coins are taken. On the island a bus "
     "meets every crossing and runs to the lighthouse by way of the school and the old quarry. The "
     "last boat back sails at dusk, and those who miss it can ask for a bed at the farm."
 )

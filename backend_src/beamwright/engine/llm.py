@@ -35,7 +35,7 @@ class LLM:
         self._finalizer = weakref.finalize(self, self.engine.shutdown)
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self, prompts: Prompt, *, progress: bool = True, **fields: Any
     ) -> RequestOutput: ...
 

@@ -96,7 +96,7 @@ class _Rewriter:
     def _rewrite_array(self, flat: Schema, place: str) -> Schema:
         prefix = flat.get("prefixItems", [])
         needs_more = not prefix or flat.get("minItems", 0) > len(prefix)
-        items = flat.get("items", flat.get("unevaluatedItems", needs_more))
+        items: Any = flat.get("items", flat.get("unevaluatedItems", needs_more))
         return _counts(flat, "minItems", "maxItems") | {
             "prefixItems": self._rewrite_each(prefix, f"{place}/prefixItems"),
             "items": False if items is False else self.rewrite(items, f"{place}/items"),
@@ -106,7 +106,7 @@ class _Rewriter:
         named = dict(flat.get("properties", {}))
         required = flat.get("required", [])
         # Properties that a schema with named ones does not mention are legal, but not wanted.
-        others = flat.get("additionalProperties", flat.get("unevaluatedProperties", not named))
+        others: Any = flat.get("additionalProperties", flat.get("unevaluatedProperties", not named))
         for name in required:
             named.setdefault(name, flat.get("additionalProperties", _unevaluated(flat)))
         # xgrammar could write such a name a second time, as one of the other properties.

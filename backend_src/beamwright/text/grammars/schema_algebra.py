@@ -67,7 +67,9 @@ def merge(first: Schema, second: Schema, keyword: str) -> Schema:
     for leftover, others in _LEFTOVERS.items():
         for one, other in ((first, second), (second, first)):
             if leftover in one and any(key in other for key in others):
-                raise ValueError(f"{keyword} that adds to a schema with {leftover} is not supported")
+                raise ValueError(
+                    f"{keyword} that adds to a schema with {leftover} is not supported"
+                )
     merged = first | second
     for key in first.keys() & second.keys():
         if key == "required":
