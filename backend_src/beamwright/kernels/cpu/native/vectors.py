@@ -147,7 +147,8 @@ def compress(_: Any, bits: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = "llvm.experimental.vector.compress.v16f32"
-        return call(builder, name, FLOATS, args[1], _flags(builder, args[0]), FLOATS(None))
+        # With zeros for the other lanes, LLVM aborts on a CPU without AVX-512.
+        return call(builder, name, FLOATS, args[1], _flags(builder, args[0]), FLOATS(ir.Undefined))
 
     return FLOAT_VECTOR(types.int64, FLOAT_VECTOR), emit
 
