@@ -42,5 +42,5 @@ def test_output_log_probs_is_its_name_for_the_switch(gpt):
 
 def test_its_open_dims_take_one_value(gpt):
     for fields in ({"text_input": [["one", "two"]]}, {"max_tokens": [[1, 2]]}):
-        with pytest.raises(TritonError, match=r"^INVALID_ARGUMENT"):
+        with pytest.raises(TritonError, match="unexpected shape"):
             gpt.ask("one", **{"max_tokens": 1} | fields)

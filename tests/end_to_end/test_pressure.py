@@ -8,7 +8,7 @@ from beamwright.engine_config import EngineConfig
 from beamwright.launch.supervisor import is_alive
 from beamwright.triton_backend.repository import write_repository
 from tests.support.server import running_repository, wait_until
-from tests.support.wire import Everywhere, TritonError, post, stubs_of
+from tests.support.wire import Everywhere, TritonError, infer, post, stubs_of
 
 P = "The capital of France is"
 CORE = "tensorrt_llm"
@@ -104,8 +104,7 @@ def test_a_full_queue_refuses_and_then_recovers(small, slow_steps):
     for refused in small.start("one", max_tokens=1):
         with pytest.raises(TritonError, match=r"^UNAVAILABLE.*max_queue_size is 8"):
             refused.answer()
-    body = {"text_input": "one", "max_tokens": 1}
-    assert post(small.server, "models/ensemble/generate", body)[0] == 503
+    assert infer(small.server, "tensorrt_llm_bls_unary", text_input="one", max_tokens=1)[0] == 503
     assert small.server.metric('reason="overloaded"') == 5
     small.core.ask(request_id="full", stop=True)
     assert [call.answer().reasons for call in calls] == [["cancelled"]] * 12
@@ -116,17 +115,20 @@ class TestAfterAReload:
     """The core comes back as two instances with 128 tokens each. The last test ends them."""
 
     @pytest.fixture(scope="class", autouse=True)
-    def unloading(self, small):
+    @classmethod
+    def unloading(cls, small):
         """What was seen while the core was away."""
         (stub,) = stubs_of(small.server, CORE)
         regions = {each.path for each in stub.memory_maps() if each.path.startswith("/dev/shm")}
-        calls = small.start("one", stream=True, max_tokens=200, end_id=-1)
+        switch = small.repository / CORE / "slow"
+        switch.touch()
+        calls = small.start("one", stream=True, max_tokens=6, end_id=-1)
         list(map(next, calls))
         assert small.control("unload")[0] == 200
         reasons = [call.answer().reasons for call in calls]
+        switch.unlink()
         wait_until(lambda: not stub.is_running() and not any(map(os.path.exists, regions)))
-        body = {"text_input": "one", "max_tokens": 1}
-        refusal = post(small.server, "models/tensorrt_llm_bls/generate", body)
+        refusal = infer(small.server, "tensorrt_llm_bls_unary", text_input="one", max_tokens=1)
         write_small_repository(small.repository, small.core.source, 128, num_instances=2)
         assert small.control("load")[0] == 200
         return reasons, regions, refusal

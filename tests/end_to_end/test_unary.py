@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.server import running_server
-from tests.support.wire import ENTRY_POINTS, GPT2, Everywhere, post, wait_for_active
+from tests.support.wire import ENTRY_POINTS, GPT2, Everywhere, infer, wait_for_active
 
 COUNTING = "one, two, three, four,"
 
@@ -21,16 +21,9 @@ def unary():
 @pytest.mark.parametrize("model", ENTRY_POINTS)
 def test_http_infer_works_on_every_entry_point(unary, model):
     ids = unary.core.tokenizer.encode(COUNTING)
-    prompt = ("input_ids", "INT32", ids) if model == "tensorrt_llm" else None
-    inputs = [
-        {"name": name, "datatype": kind, "shape": [1, len(data)], "data": data}
-        for name, kind, data in (
-            prompt or ("text_input", "BYTES", [COUNTING]),
-            ("max_tokens", "INT32", [2]),
-        )
-    ]
-    body = {"inputs": inputs, "outputs": [{"name": "text_output"}]}
-    status, text = post(unary.server, f"models/{model}/infer", body)
+    prompt = {"input_ids": ids} if model == "tensorrt_llm" else {"text_input": COUNTING}
+    assert infer(unary.server, model, max_tokens=0, **prompt)[0] == 400
+    status, text = infer(unary.server, model, max_tokens=2, **prompt)
     assert (status, json.loads(text)["outputs"][0]["data"]) == (200, [" five,"])
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import dataclass, field
 from urllib.error import HTTPError
 from urllib.request import urlopen
@@ -20,13 +21,22 @@ from tests.support.server import wait_until
 GPT2 = "openai-community/gpt2"
 ENTRY_POINTS = ("tensorrt_llm", "ensemble", "tensorrt_llm_bls", "tensorrt_llm_bls_unary")
 DEADLINE_SECONDS = 60
+_CODE_TAG = re.compile(r"(?:in ensemble '\w+', )?\[([A-Z_]+)\] ")
 _ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
 
 load_tokenizer = functools.cache(AutoTokenizer.from_pretrained)
 
 
 class TritonError(Exception):
-    """Its text starts with the name of the gRPC status."""
+    """Its text starts with the name of the gRPC status: UNKNOWN for Triton's own on a stream."""
+
+    @classmethod
+    def from_message(cls, message):
+        tag = _CODE_TAG.match(message)
+        if tag is None:
+            return cls(f"UNKNOWN: {message}")
+        status = "INVALID_ARGUMENT" if tag[1] == "INVALID_ARG" else tag[1]
+        return cls(f"{status}: {message[tag.end() :]}")
 
 
 @dataclass
@@ -81,7 +91,7 @@ class Call:
         except grpc.RpcError as error:
             raise TritonError(f"{error.code().name}: {error.details()}") from None
         if message.error_message:
-            raise TritonError(f"UNKNOWN: {message.error_message}")
+            raise TritonError.from_message(message.error_message)
         result = InferResult(message.infer_response)
         names = [output.name for output in message.infer_response.outputs]
         self._seen.append({self._renamed.get(n, n): result.as_numpy(n) for n in names})
@@ -127,12 +137,10 @@ class EntryPoint:
                 self._add_input(request, name, value, len(prompts) if prompts else 1)
         for name in outputs:
             request.outputs.add(name=name)
-        for name, value in (parameters or {}).items():
+        for name, value in {"error_codes": True, **(parameters or {})}.items():
             kind = {bool: "bool_param", int: "int64_param", str: "string_param"}[type(value)]
             setattr(request.parameters[name], kind, value)
-        stream = self.stub.ModelStreamInfer(
-            iter([request]), metadata=[("triton_grpc_error", "true")], timeout=DEADLINE_SECONDS
-        )
+        stream = self.stub.ModelStreamInfer(iter([request]), timeout=DEADLINE_SECONDS)
         widths = [values.get(name) for name in ("beam_width", "beam_width_array")]
         is_beam_search = any(np.any(np.greater(w, 1)) for w in widths if w is not None)
         return Call(stream, self._renamed, is_beam_search)
@@ -195,6 +203,17 @@ def post(server, route, body):
         response = error
     with response:
         return response.status, response.read().decode()
+
+
+def infer(server, model, **values):
+    """`post` to /infer, with one row of a text or of integers for each input."""
+    inputs = []
+    for name, value in values.items():
+        data = np.ravel(value).tolist()
+        kind = "BYTES" if isinstance(value, str) else "INT32"
+        inputs.append({"name": name, "datatype": kind, "shape": [1, len(data)], "data": data})
+    body = {"inputs": inputs, "outputs": [{"name": "text_output"}]}
+    return post(server, f"models/{model}/infer", body)
 
 
 def stubs_of(server, model):

@@ -13,7 +13,7 @@ import triton_python_backend_utils as pb_utils
 
 from beamwright import errors
 from beamwright.triton_backend import return_path
-from beamwright.triton_backend.request_decoding import CALLER_ID
+from beamwright.triton_backend.request_decoding import CALLER_ID, ERROR_CODES
 from beamwright.triton_backend.return_path import CalleeError, SocketOutlet
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -66,6 +66,8 @@ class Reply:
             pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
             message = f"The server failed on this request: {error!r}"
         code = error.code if isinstance(error, CalleeError) else _CODES.get(type(error), "INTERNAL")
+        if self.parameters.get(ERROR_CODES):
+            message = f"[{code}] {message}"
         with self._lock:
             outlet, self._outlet = self._outlet, None
             if outlet is not None:

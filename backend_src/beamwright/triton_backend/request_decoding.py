@@ -18,9 +18,12 @@ Inputs = Mapping[str, np.ndarray]
 CALLER_ID = "beamwright_caller_id"
 """Request parameter of our BLS calls: the id of the request that the call is made for."""
 CALLER_IS_UNARY = "beamwright_caller_is_unary"
+ERROR_CODES = "error_codes"
+"""Request parameter that puts an error's code before its message. Triton 2.51 gives no code on a
+gRPC stream or /generate, and its own remedy, the header `triton_grpc_error`, can crash it."""
 
 # /generate makes its key `id` both the request's id and a parameter.
-_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY})
+_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
 
 
 def is_stop(inputs: Inputs) -> bool:

@@ -1,7 +1,7 @@
 """The socket on which one of our models answers another. Requests still go through Triton.
 
 Triton 2.51 cannot bring a BLS call's responses back safely. With calls on several threads its
-response iterators deadlock or crash. It drops an error's code, loses an error that follows another
+response iterators can deadlock. It drops an error's code, loses an error that follows another
 response, and keeps a stream's responses in shared memory until the stream ends.
 
 A response is a line of JSON, followed by the bytes of each array that is not text.
