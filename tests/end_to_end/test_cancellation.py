@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.wire import ENTRY_POINTS, EntryPoint, TritonError, wait_for_active
+from tests.support.wire import ENTRY_POINTS, EntryPoint, TritonError, post, wait_for_active
 
 LONG = {"max_tokens": 30000, "end_id": -1, "exclude_input_in_output": True}
 
@@ -30,6 +30,15 @@ def test_stop_reaches_every_row_and_beam_from_any_entry_point(all_tiny):
         next(call)
         all_tiny.points[shift].ask(request_id="rows", stop=True)
         assert set(call.answer().reasons) == {"cancelled"}
+
+
+@pytest.mark.parametrize("model", ENTRY_POINTS)
+def test_stop_works_over_http(all_tiny, model):
+    target = all_tiny.core.start("one", request_id="target", stream=True, **LONG)
+    next(target)
+    body = {"id": "target", "stop": True}
+    assert post(all_tiny.server, f"models/{model}/generate", body)[0] == 200
+    assert target.answer().reasons == ["cancelled"]
 
 
 def test_stop_needs_an_id_but_no_target(tiny):

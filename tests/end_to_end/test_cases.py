@@ -154,6 +154,17 @@ class TestBeams:
         ]
         assert [agreed(each).texts[0] for each in calls] == [" Goodbye." * n for n in (2, 15, 15)]
 
+    def test_early_stopping_0_and_2_differ(self, gpt2, oracle):
+        fields = {"beam_width": 4, "end_id": 13, "max_tokens": 12, "length_penalty": 1}
+        calls = {mode: gpt2.start("Thank you", early_stopping=mode, **fields) for mode in (0, 2)}
+        answers = {mode: agreed(each) for mode, each in calls.items()}
+        assert answers[0].texts[0] == " for your support"
+        assert answers[2].texts[0] == " so much for your support!\n\nThank you so much"
+        prompt = gpt2.core.tokenizer.encode("Thank you")
+        for mode, answer in answers.items():
+            beams = oracle.generate(prompt, early_stopping=mode, **fields)
+            assert answer.ids == [ids for ids, _ in beams]
+
     def test_widths_and_a_sample_share_steps(self, gpt2):
         kinds = [{"beam_width": width} for width in (1, 2, 4, 8)] + [{"top_p": 1, "seed": 3}]
         fields = {"max_tokens": 8, "end_id": NEWLINE, "return_perf_metrics": True}

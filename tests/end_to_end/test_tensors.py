@@ -175,6 +175,15 @@ def test_the_generate_routes(all_tiny, model):
     assert "".join(chunk.get("text_output", "") for chunk in chunks) == expected
 
 
+@pytest.mark.parametrize("model", ENTRY_POINTS[1:])
+def test_an_errors_code_is_in_its_message_on_request(all_tiny, model):
+    for asked in (True, False):
+        body = {"text_input": "one", "max_tokens": 0, "error_codes": asked}
+        _, text = post(all_tiny.server, f"models/{model}/generate", body)
+        assert "max_tokens is 0" in text
+        assert text.count("[INVALID_ARG] ") == asked
+
+
 def test_a_key_that_is_not_utf8_is_refused(all_tiny):
     body = b'{"text_input": "one", "max_tokens": 1, "\xff": 1}'
     assert post(all_tiny.server, "models/tensorrt_llm_bls/generate", body)[0] == 400
