@@ -19,7 +19,9 @@ BENCHMARK_SECONDS = 190
 _NEEDED = ("torch", "triton", "transformers", "pytest")
 _PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _KERNEL_TESTS = ("tests/kernels/test_decoding.py", "tests/kernels/test_model.py")
-_ENGINE_TESTS = ("tests/gpu/test_engine.py", "tests/gpu/test_start_up.py")
+_ENGINE_TESTS = tuple(
+    f"tests/gpu/test_{name}.py" for name in ("engine", "start_up", "simulated_card")
+)
 _BENCHMARKS = ("-m", "scripts.gpu_check.benchmarks")
 
 Stages = dict[str, tuple[str, ...]]

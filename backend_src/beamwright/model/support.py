@@ -85,6 +85,7 @@ def _find_in_class(config: Any) -> str | None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
         return None if is_remote else "it is not a causal language model"
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class._can_set_attn_implementation():
         return "its attention bypasses transformers' attention interface"
     return None

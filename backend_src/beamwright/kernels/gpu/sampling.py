@@ -32,9 +32,9 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, keys: Tensor) -> 
     launch(_draw_heats, grid, *inputs, *heats, rows, vocab, height, width, num_warps=8)
 
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    grid = (triton.cdiv(rows, FINAL_ROWS.value),)
+    final_grid = (triton.cdiv(rows, FINAL_ROWS.value),)
     padded = triton.next_power_of_2(stretches)
-    launch(_draw_final, grid, tokens, temperature, *heats, rows, stretches, padded)
+    launch(_draw_final, final_grid, tokens, temperature, *heats, rows, stretches, padded)
     return tokens
 
 
