@@ -16,6 +16,18 @@ def test_the_wheels_server_is_refused_under_numpy_2(monkeypatch):
         TritonServer(workspace)
 
 
+def test_a_folder_gets_an_ascii_name_only_if_it_needs_one(tmp_path, monkeypatch):
+    folder = tmp_path / "josé" / "model"
+    folder.mkdir(parents=True)
+    monkeypatch.chdir(folder.parent)
+    with Workspace() as workspace:
+        assert workspace.ascii_name_for(str(tmp_path)) == str(tmp_path)
+        link = workspace.ascii_name_for("model")
+        assert link.isascii()
+        assert folder.samefile(link)
+    assert folder.is_dir()
+
+
 def test_a_server_on_path_comes_first_and_keeps_its_own_backends(tmp_path, monkeypatch):
     (tmp_path / "tritonserver").symlink_to("/bin/echo")
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")

@@ -12,11 +12,11 @@ from beamwright.triton_backend.repository import LOAD_FAILURE_PREFIX
 _HELD_LINES = 500
 _LAST_WORDS_SECONDS = 1
 
-# Triton's remarks on a machine that has no GPU.
+# Triton's remarks on a machine that has no GPU, and on our own SIGTERM.
 _NOISE = re.compile(
-    r"Unable to allocate pinned system memory|CudaDriverHelper has not been initialized"
+    r"to allocate pinned system memory|CudaDriverHelper has not been initialized"
     r"|CUDA memory pool|\bNVML\b|\bDCGM\b|dcgm|Cannot get CUDA device count"
-    r"|unable to create stream for ensemble: CUDA driver|^\s*$"
+    r"|unable to create stream for ensemble: CUDA driver|^Signal \(15\) received|^\s*$"
 )
 _OUR_REFUSAL = re.compile(f"(?:{LOAD_FAILURE_PREFIX}|^beamwright: )(.+)")
 _OTHER_FAILURE = re.compile(r'((?:error while loading shared|failed to (?:load|start)) [^\\"\n]+)')

@@ -25,7 +25,9 @@ class TritonServer:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         # A stub takes its site-packages from the first Python on PATH.
-        self._environment = {"PATH": _prepended("PATH", Path(sys.executable).parent)}
+        programs = Path(sys.executable).parent
+        prefix = Path(workspace.ascii_name_for(str(programs.parent)))
+        self._environment = {"PATH": _prepended("PATH", prefix / programs.name)}
         if on_path := shutil.which("tritonserver"):
             self._command = [on_path]
             return

@@ -1,0 +1,22 @@
+"""`make soak` at a size that CI can afford."""
+
+import re
+
+from scripts.soak.__main__ import main
+from scripts.soak.usage import Usage, leaks
+
+
+def test_two_thousand_bls_streams_level_off_and_leave_nothing(capsys):
+    assert main(["--mix=bls"]) == 0
+    counts = re.search(r"(\d+) completed, (\d+) cancelled, (\d+) refused", capsys.readouterr().out)
+    completed, cancelled, refused = map(int, counts.groups())
+    assert (completed + cancelled, refused) == (1800, 200)
+    assert cancelled > 100
+
+
+def test_growth_after_the_warm_up_is_a_fault():
+    warm = Usage(memory_mib=800, threads=260, descriptors=120, shared_memory_mib=5)
+    assert leaks(warm, warm._replace(memory_mib=805)) == []
+    assert leaks(warm, warm._replace(threads=300)) == [
+        "threads grew from 260 to 300 after the warm-up."
+    ]
