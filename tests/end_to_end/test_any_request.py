@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from beamwright.triton_backend import tensors
 from beamwright.triton_backend.backlog import MAX_REPEATED_BYTES_PER_STEP
 from tests.support.field_tensors import any_tensors
 from tests.support.server import wait_until
-from tests.support.wire import TritonError, stubs_of, wait_for_active
+from tests.support.wire import DEADLINE_SECONDS, TritonError, stubs_of, wait_for_active
 
 # A long generation is valid, but slow.
 _DRAWN = [
@@ -32,6 +33,14 @@ def test_any_tensors_give_a_result_or_a_client_error(all_tiny, data):
     else:
         assert answer.reasons
         assert all(answer.reasons)
+
+
+@pytest.mark.parametrize("model", ["tensorrt_llm", "tensorrt_llm_bls"])
+def test_a_batch_of_no_rows_with_a_rows_data_is_refused(all_tiny, model):
+    request = ModelInferRequest(model_name=model, raw_input_contents=[bytes(4)])
+    request.inputs.add(name="max_tokens", datatype="INT32", shape=[0, 1])
+    (response,) = all_tiny.core.stub.ModelStreamInfer(iter([request]), timeout=DEADLINE_SECONDS)
+    assert "0 rows" in response.error_message
 
 
 def test_an_unread_stream_holds_up_nobody_and_stays_linear(all_tiny):

@@ -66,4 +66,16 @@ def test_a_timeout_fails_the_request_and_frees_its_place(all_tiny):
         with pytest.raises(TritonError, match=r"^UNAVAILABLE.*timeout expired"):
             call.answer()
     wait_for_active(all_tiny.server, 0)
-    assert all_tiny.ask("one", max_tokens=2, parameters={"timeout": 10**8}).reasons == ["length"]
+
+
+@pytest.mark.parametrize("model", ENTRY_POINTS[1:])
+def test_a_timeout_acts_on_generate(all_tiny, model):
+    body = {"text_input": "one", "timeout": 50_000, **LONG}
+    assert "timeout expired" in post(all_tiny.server, f"models/{model}/generate", body)[1]
+
+
+def test_the_longest_timeout_can_be_waited_for(all_tiny):
+    """While a guide compiles, an idle engine sleeps until the request's deadline."""
+    fields = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "patience"}
+    answer = all_tiny.ask("one", max_tokens=9, parameters={"timeout": 2**63 - 1}, **fields)
+    assert answer.texts == ["patience"]

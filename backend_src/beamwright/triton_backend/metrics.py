@@ -31,7 +31,7 @@ _FAMILIES = {
     _FIRST_TOKEN: ("HISTOGRAM", None, "From a request's arrival to its first token"),
     _BETWEEN_TOKENS: ("HISTOGRAM", None, "A request's mean time from one token to the next"),
 }
-_REASONS = {InvalidRequestError: "invalid", OverloadedError: "overloaded"}
+_REASONS: dict[type, str] = {InvalidRequestError: "invalid", OverloadedError: "overloaded"}
 _OTHER_REASON = "unavailable"
 
 

@@ -32,7 +32,7 @@ def write_parameters(values: Mapping[str, Any]) -> list[dict[str, Any]]:
 def read_parameters(model_config: Mapping[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
     """Parses the parameters named in `kinds` and refuses others. An empty one is left out."""
     texts = {
-        key: value["string_value"]
+        key: value.get("string_value", "")
         for key, value in model_config.get("parameters", {}).items()
         if key not in _READ_BY_TRITON
     }

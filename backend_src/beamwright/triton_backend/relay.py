@@ -14,7 +14,7 @@ from beamwright.errors import OverloadedError, RequestTimeoutError
 from beamwright.triton_backend import request_decoding as decoding
 from beamwright.triton_backend import return_path
 from beamwright.triton_backend.open_requests import POLL_SECONDS, OpenRequests
-from beamwright.triton_backend.reply import Reply
+from beamwright.triton_backend.reply import Reply, read_inputs
 from beamwright.triton_backend.return_path import CalleeError, ReturnPath
 
 Tensors = Sequence[Any]
@@ -35,7 +35,7 @@ class Call:
             decoding.CALLER_IS_UNARY: unary or bool(reply.parameters.get(decoding.CALLER_IS_UNARY)),
         }
         """What a core is told about the request."""
-        timeout = request.timeout()
+        timeout = reply.timeout_microseconds
         self._deadline = _microseconds() + timeout if timeout else None
 
     def microseconds_left(self) -> int:
@@ -95,14 +95,12 @@ class Relay:
     def accept(self, request: Any) -> None:
         reply = Reply(request)
         with reply.failing_on_error():
-            call = Call(request, reply, self._unary)
-            stop = call.inputs.get("stop")
-            if stop is not None and stop.as_numpy().any():
+            if decoding.is_stop(read_inputs(request)):
                 self._stop(request.request_id())
                 reply.send({}, final=True)
                 return
             decoding.check_parameters(reply.parameters)
-            self._start(call)
+            self._start(Call(request, reply, self._unary))
 
     def close(self) -> None:
         """Triton does not wait for a request that came from another of our models."""

@@ -18,17 +18,23 @@ from beamwright.triton_backend.return_path import CalleeError, SocketOutlet
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # By name, since Triton adds its classes to pb_utils only after it has imported the model.
-_CODES = {
+_CODES: dict[type, str] = {
     errors.InvalidRequestError: "INVALID_ARG",
     errors.OverloadedError: "UNAVAILABLE",
     errors.EngineStoppedError: "UNAVAILABLE",
     errors.RequestTimeoutError: "UNAVAILABLE",
 }
 _LARGE_RESPONSE_BYTES = 2**20
+_LONGEST_TIMEOUT = 10**15
+"""Thirty years. Python cannot wait as long as Triton's field can say."""
 
 
 def read_inputs(request: Any) -> dict[str, np.ndarray]:
-    return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    # Triton lets a batch of no rows through if it has one row's data, and drops its batch axis.
+    if any(array.ndim < 2 for array in inputs.values()):
+        raise errors.InvalidRequestError("The batch has 0 rows, but needs at least 1.")
+    return inputs
 
 
 class Reply:
@@ -39,6 +45,8 @@ class Reply:
         self.parameters = _read_parameters(request)
         self.ids = (self.parameters.get(CALLER_ID, request.request_id()), request.request_id())
         """What `stop` finds the request by: the id that its client gave it, and Triton's."""
+        self.timeout_microseconds = min(_take_timeout(request, self.parameters), _LONGEST_TIMEOUT)
+        """0 is none."""
         self._lock = threading.Lock()
         self._outlet: _TritonOutlet | SocketOutlet | None
         self._outlet = triton = _TritonOutlet(request.get_response_sender())
@@ -117,6 +125,12 @@ def _read_parameters(request: Any) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         # Only HTTP lets such bytes through. A name that holds them is then refused as unknown.
         return json.loads(error.object.decode(errors="replace"))
+
+
+def _take_timeout(request: Any, parameters: dict[str, Any]) -> int:
+    """/generate leaves it among the parameters, where any other value is refused as unknown."""
+    given = parameters.get("timeout")
+    return parameters.pop("timeout") if type(given) is int and given >= 0 else request.timeout()
 
 
 def _require_shared_memory(size: int) -> None:

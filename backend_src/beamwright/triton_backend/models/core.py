@@ -61,7 +61,7 @@ class TritonPythonModel:
             reply.send({}, final=True)
             return
         decoding.check_parameters(reply.parameters.keys() - {phases.REQUEST_TYPE})
-        rows = decoding.decode_requests(inputs, request.timeout() / 1e6 or None)
+        rows = decoding.decode_requests(inputs, reply.timeout_microseconds / 1e6 or None)
         rows = phases.assign(rows, inputs, reply.parameters, reply.wanted)
         delivery = self._delivery
         if delivery is Delivery.DECOUPLED and reply.parameters.get(decoding.CALLER_IS_UNARY):
