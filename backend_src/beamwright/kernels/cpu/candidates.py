@@ -3,6 +3,8 @@
 A candidate is one int64 that sorts as it ranks: its score's bits, then its index inverted.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -86,7 +88,7 @@ def _scan(piece: Floats, length: int, offset: float, index: int, heap: Longs, co
         while hopeful:
             lane = first_lane(hopeful)
             # Adding zero turns -0.0 into 0.0, with which it ties.
-            bits = np.int64(np.int32(bits_of(sums + 0.0)[lane]))
+            bits: Any = np.int64(np.int32(bits_of(sums + 0.0)[lane]))
             _replace_worst(heap, count, _flip(bits) << 32 | _LOW_32 - (index + start + lane))
             worst = _score_of(heap[0])
             hopeful &= hopeful - 1 & (sums > worst)

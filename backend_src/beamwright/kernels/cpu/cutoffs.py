@@ -11,7 +11,7 @@ from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
 from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp
 from beamwright.kernels.cpu.native.launch import Kernel, count_parts
 from beamwright.kernels.cpu.native.memory import load_logits, store
-from beamwright.kernels.cpu.native.pointers import Floats, Ints
+from beamwright.kernels.cpu.native.pointers import Floats, Ints, to_double
 from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import (
     LANES,
@@ -53,22 +53,22 @@ def _find_cutoffs(
 ) -> None:
     scratch += part * (vocab + LANES)
     for index in share(rows, part, parts):
-        row, temperature = logits + index * vocab, np.float64(temperatures[index])
+        row, temperature = logits + index * vocab, to_double(temperatures[index])
         is_cut = top_k[index] > 0 or top_p[index] < 1 or min_p[index] > 0
         peak = largest_logit(row, vocab) if is_cut and temperature > 0 else math.nan
         cutoff = -FLOAT_MAX
         if peak > -math.inf:
             if 0 < top_k[index] < vocab:
-                cutoff = _search(row, vocab, scratch, cutoff, peak, 0.0, np.float64(top_k[index]))
+                cutoff = _search(row, vocab, scratch, cutoff, peak, 0.0, to_double(top_k[index]))
             if top_p[index] < 1:
                 sharpness = min(1 / temperature, FLOAT_MAX)
                 total = _weigh(row, vocab, cutoff, peak, sharpness)
                 # Tokens this light, all together, weigh half of what is to be cut.
-                light = (1 - np.float64(top_p[index])) * total / (2 * vocab)
+                light = (1 - to_double(top_p[index])) * total / (2 * vocab)
                 low = max(cutoff, peak + math.log(light) / sharpness)
                 cutoff = _search(row, vocab, scratch, low, peak, sharpness, top_p[index] * total)
             if min_p[index] > 0:
-                least = peak + temperature * math.log(np.float64(min_p[index]))
+                least = peak + temperature * math.log(to_double(min_p[index]))
                 cutoff = max(cutoff, _round_up(least))
         cutoffs[index] = cutoff
 
@@ -77,7 +77,7 @@ def _find_cutoffs(
 def _round_up(value: float) -> float:
     """The least float32 that is not below `value`."""
     nearest = np.float32(value)
-    return nearest if nearest >= value else np.nextafter(nearest, np.float32(math.inf))
+    return to_double(nearest if nearest >= value else np.nextafter(nearest, np.float32(math.inf)))
 
 
 @outlined_helper
@@ -87,7 +87,7 @@ def _search(
     """The largest logit from `low` up such that it and those above it weigh at least `need`."""
     count, low, high = _keep(row, count, scratch, low, math.inf)
     while low < high:
-        pivot = np.float64(np.float32((low + high) / 2))
+        pivot = to_double(np.float32((low + high) / 2))
         pivot = pivot if pivot > low else high
         above = _weigh(scratch, count, pivot, peak, sharpness)
         if above >= need:
@@ -124,4 +124,4 @@ def _keep(
         high = larger(select(chosen, logits, -math.inf), high)
         store(kept + found, LANES, compress(chosen, logits))
         found += count_lanes(chosen)
-    return found, np.float64(-lane_max(negated_low)), np.float64(lane_max(high))
+    return found, to_double(-lane_max(negated_low)), to_double(lane_max(high))

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.functions import FLOAT_MAX
 from beamwright.kernels.cpu.native.launch import Kernel
 from beamwright.kernels.cpu.native.memory import load_logits
-from beamwright.kernels.cpu.native.pointers import Floats, Longs
+from beamwright.kernels.cpu.native.pointers import Floats, Longs, to_double
 from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.vectors import (
     LANES,
@@ -49,7 +48,7 @@ def _draw(
     tokens: Longs,
 ) -> None:
     for index in share(rows, part, parts):
-        row, temperature = logits + index * vocab, np.float64(temperatures[index])
+        row, temperature = logits + index * vocab, to_double(temperatures[index])
         peak = largest_logit(row, vocab)
         if math.isnan(peak):
             tokens[index] = BROKEN_LOGITS

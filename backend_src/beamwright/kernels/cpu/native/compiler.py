@@ -13,7 +13,7 @@ from numba import extending, types
 from beamwright.kernels.cpu.native.pointers import Pointer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
 
 
 def helper(function: _Function) -> _Function:
@@ -40,7 +40,7 @@ def compile_function(function: Any, dtype: str | None) -> Any:
     """A C function whose signature follows the annotations."""
     scalars = {int: types.int64, float: types.float64}
     kinds = parameter_kinds(function)
-    signature = types.none(*(scalars.get(kind) or Pointer(kind or dtype) for kind in kinds))
+    signature = types.none(*(scalars.get(kind) or Pointer(str(kind or dtype)) for kind in kinds))
     # Numba names cache files after the function, and notices changes to its file alone. A name of
     # its own keeps out stale helpers, and processes that compile other dtypes at the same time.
     renamed = FunctionType(function.__code__, function.__globals__)

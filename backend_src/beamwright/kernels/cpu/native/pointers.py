@@ -7,12 +7,16 @@ import operator
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
 intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 """Decorates a function of argument types that returns a signature and an emitter of LLVM code."""
+
+to_double: Any = np.float64
+"""In Numba, `float` leaves a float32 as it is."""
 
 _STORAGE = {
     "float32": types.float32,
@@ -119,7 +123,7 @@ def per_word(_: Any, pointer: Any) -> Any:
 @intrinsic
 def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, *args, target.storage.bitwidth // 8)
+        cgutils.raw_memcpy(builder, args[0], args[1], args[2], target.storage.bitwidth // 8)
 
     return types.none(target, target, types.int64), emit
 

@@ -24,9 +24,8 @@ from beamwright.kernels.cpu.native.vectors import (
     shuffle,
 )
 
-_FEATURES = (
-    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-).split(",")
+_ASKED_FOR = vars(config)["CPU_FEATURES"]
+_FEATURES = (codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR).split(",")
 
 PANEL = 2 * LANES
 _HEIGHTS = (12, 8, 4, 3, 2, 1) if "+avx512f" in _FEATURES else (2, 1)
