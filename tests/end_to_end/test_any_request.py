@@ -45,10 +45,11 @@ def test_a_batch_of_no_rows_with_a_rows_data_is_refused(all_tiny, model):
 
 def test_an_unread_stream_holds_up_nobody_and_stays_linear(all_tiny):
     fields = {"max_tokens": 600, "beam_width": 2, "num_top_log_probs": 20, "stream": True}
+    ended = "beamwright_queue_time_seconds_count"
+    expected = all_tiny.server.metric(ended) + 1 + len(all_tiny.points)
     unread = all_tiny.points[2].start("one", **fields)
-    wait_for_active(all_tiny.server, 1)
     assert all_tiny.ask("two", max_tokens=2).reasons == ["length"]
-    wait_for_active(all_tiny.server, 0)
+    wait_until(lambda: all_tiny.server.metric(ended) >= expected)
     *earlier, last = (sum(each.nbytes for each in response.values()) for response in unread)
     assert sum(earlier) < 600 * 2 * MAX_REPEATED_BYTES_PER_STEP + last
 

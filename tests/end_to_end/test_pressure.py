@@ -8,7 +8,7 @@ from beamwright.engine_config import EngineConfig
 from beamwright.launch.supervisor import is_alive
 from beamwright.triton_backend.repository import write_repository
 from tests.support.server import running_repository, wait_until
-from tests.support.wire import Everywhere, TritonError, infer, post, stubs_of
+from tests.support.wire import Everywhere, TritonError, infer, post, stubs_of, wait_for_open
 
 P = "The capital of France is"
 CORE = "tensorrt_llm"
@@ -154,15 +154,14 @@ class TestAfterAReload:
 
     def test_stop_reaches_every_instance(self, small, slow_steps):
         calls = [call for _ in range(2) for call in small.start("one", request_id="x", **ENDLESS)]
-        active = 'request_type="active"'
-        wait_until(lambda: small.server.metric(active) == len(calls))
+        wait_for_open(small.server, len(calls))
         small.core.ask(request_id="x", stop=True)
         assert [call.answer().reasons for call in calls] == [["cancelled"]] * len(calls)
 
     def test_a_dead_engine_thread_fails_open_requests_and_its_process(self, small, slow_steps):
         stubs = stubs_of(small.server, CORE)
         calls = small.start("one", **ENDLESS)
-        wait_until(lambda: small.server.metric('request_type="active"') == len(calls))
+        wait_for_open(small.server, len(calls))
         (small.repository / CORE / "dying").touch()
         for call in calls:
             with pytest.raises(TritonError, match=r"^UNAVAILABLE.*engine has stopped"):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.server import running_server
-from tests.support.wire import ENTRY_POINTS, GPT2, Everywhere, infer, wait_for_active
+from tests.support.wire import ENTRY_POINTS, GPT2, Everywhere, infer, wait_for_open
 
 COUNTING = "one, two, three, four,"
 
@@ -36,7 +36,7 @@ def test_more_requests_than_triton_has_threads_run_together_and_can_be_stopped(u
     bls = unary.points[2]
     calls = [bls.start("one", request_id="many", max_tokens=500, end_id=-1) for _ in range(36)]
     calls.append(unary.points[1].start("one", request_id="many", max_tokens=500, end_id=-1))
-    wait_for_active(unary.server, len(calls))
+    wait_for_open(unary.server, len(calls))
     bls.ask(request_id="many", stop=True)
     assert {call.answer().reasons[0] for call in calls} == {"cancelled"}
 

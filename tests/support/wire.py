@@ -226,6 +226,12 @@ def wait_for_active(server, count):
     wait_until(lambda: server.metric('request_type="active"') == count)
 
 
+def wait_for_open(server, count):
+    """For requests that need not all have a place in the batch."""
+    kinds = ("active", "waiting")
+    wait_until(lambda: sum(server.metric(f'request_type="{kind}"') for kind in kinds) == count)
+
+
 def _pieces(response):
     if "sequence_length" not in response or "text_output" not in response:
         return

@@ -44,11 +44,15 @@ class Backlog:
                 self._pieces.append(item)
 
     def is_due(self, gap_seconds: float) -> bool:
-        """An ending and the first tokens are due at once, and others after the gap."""
+        """An ending and the first tokens are due at once, and others on the clock's next tick.
+
+        Streams then go out in one burst, which stalls the engine less than scattered responses.
+        """
         with self._lock:
             if not self._pieces or self._error:
                 return self._error is not None
-            has_waited = time.monotonic() - self._sent_at >= gap_seconds
+            now = time.monotonic()
+            has_waited = self._sent_at < now - now % gap_seconds
             return self._pieces[-1].finished or (has_waited and self._steps_to_wait <= 0)
 
     def take(self) -> RequestOutput | None:

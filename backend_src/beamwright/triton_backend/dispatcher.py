@@ -16,10 +16,10 @@ from beamwright.triton_backend.open_requests import POLL_SECONDS, OpenRequests
 if TYPE_CHECKING:
     from beamwright.engine.engine import Engine
 
-GAP_SECONDS_PER_STREAM = 0.005
+GAP_SECONDS_PER_STREAM = 0.008
 """A response takes time from the engine. So the more streams are open, the longer each one's
-tokens gather, and responses stay at about 200 a second until the gap is at its widest."""
-WIDEST_GAP_SECONDS = 0.2
+tokens gather, and responses stay at about 125 a second until the gap is at its widest."""
+WIDEST_GAP_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 24 * 3600
 
 
@@ -57,7 +57,7 @@ class Dispatcher:
 
     @property
     def _gap_seconds(self) -> float:
-        return min(len(self.jobs) * GAP_SECONDS_PER_STREAM, WIDEST_GAP_SECONDS)
+        return min(max(len(self.jobs), 1) * GAP_SECONDS_PER_STREAM, WIDEST_GAP_SECONDS)
 
     def _on_news(self, job: Job, backlog: Backlog) -> None:
         if backlog.is_due(self._gap_seconds):
