@@ -1,5 +1,6 @@
 """What the engine's thread does: take queue items, start what may start, and step the batch."""
 
+import threading
 import time
 from collections import deque
 
@@ -105,7 +106,9 @@ class EngineLoop:
         if self.batch.scheduler.has_work:
             return 0
         deadlines = [*self._deadlines.values(), *filter(None, [self._shutdown_deadline])]
-        return max(min(deadlines) - time.monotonic(), 0) if deadlines else None
+        if not deadlines:
+            return None
+        return min(max(min(deadlines) - time.monotonic(), 0), threading.TIMEOUT_MAX)
 
     def _end(self, generation: Generation, error: BeamwrightError | None = None) -> None:
         if generation not in self._open:
