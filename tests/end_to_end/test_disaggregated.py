@@ -119,6 +119,7 @@ def test_the_context_engine_reads_prompts_and_generates_nothing(servers, entry, 
     assert metric(server, "context", "generated") == 0
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_openai_routes_go_through_the_router(servers, entry):
     reply = sdk_for(servers.local).completions.create(
         model="", prompt=PROMPT, max_tokens=12, temperature=0, extra_body={"end_id": -1}

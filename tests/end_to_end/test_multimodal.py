@@ -72,8 +72,11 @@ def test_the_embeddings_reach_the_core_in_float32(entry, folder):
     oracle = VisionOracle(folder)
     logits = oracle.model(**oracle.inputs(PROMPT, IMAGES)).logits[0].detach()
     answer = entry.ask(PROMPT, image_url_input=URLS, return_context_logits=True)
-    # Through float16 they would be out by about 1e-2.
     np.testing.assert_allclose(answer["context_logits"], logits, 0, 3e-4)
+
+    oracle.model.model.multi_modal_projector.register_forward_hook(lambda *a: a[2].half().float())
+    through_float16 = oracle.model(**oracle.inputs(PROMPT, IMAGES)).logits[0].detach()
+    assert not np.allclose(through_float16, logits, 0, 3e-4)
 
 
 def test_decoding_controls_work_beside_images(entry, expected):

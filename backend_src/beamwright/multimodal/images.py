@@ -67,7 +67,7 @@ class SentImage:
 
     @property
     def num_bytes(self) -> int:
-        return memoryview(self.content).nbytes
+        return len(self.content) if isinstance(self.content, bytes) else self.content.nbytes
 
     def digest(self) -> bytes:
         digest = hashlib.sha256(f"{type(self.content)} {self.width} {self.height} ".encode())

@@ -97,8 +97,9 @@ def _load_tower(
     model_config.text_config.num_hidden_layers = 0
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # Or it lists each weight that it skips.
+    loader: Any = AutoModelForImageTextToText
     try:
-        whole, report = AutoModelForImageTextToText.from_pretrained(
+        whole, report = loader.from_pretrained(
             config.model,
             config=model_config,
             dtype=dtype,

@@ -17,7 +17,7 @@ CONTEXT = "context"
 GENERATION = "generation"
 ROUTER = "disaggregated_serving_bls"
 
-_SPECULATION = {"num_draft_tokens": 0, "draft_model": None}
+_SPECULATION: dict[str, Any] = {"num_draft_tokens": 0, "draft_model": None}
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
 
 

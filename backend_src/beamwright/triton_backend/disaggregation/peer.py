@@ -1,5 +1,6 @@
 """The core of another Triton server, over gRPC."""
 
+import re
 import threading
 import time
 import uuid
@@ -13,13 +14,9 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from beamwright.errors import (
-    BeamwrightError,
-    EngineStoppedError,
-    GenerationError,
-    InvalidRequestError,
-    OverloadedError,
-)
+from beamwright.errors import BeamwrightError, EngineStoppedError, InvalidRequestError
+from beamwright.triton_backend.request_decoding import ERROR_CODES
+from beamwright.triton_backend.return_path import CalleeError
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -35,7 +32,7 @@ _CHANNEL_OPTIONS = (
     # As often as Triton allows. It also makes gRPC drop a connection whose other end has gone.
     ("grpc.keepalive_time_ms", 360_000),
 )
-_ERRORS_AS_STATUS = (("triton_grpc_error", "true"),)
+_CODED_ERROR = re.compile(r"\[(INVALID_ARG|UNAVAILABLE|INTERNAL)\] (.*)", re.DOTALL)
 _PARAMETER_KINDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _STOP = {"stop": np.array([[True]])}
 _QUIET_SECONDS = 1.0
@@ -44,7 +41,7 @@ _QUIET_SECONDS = 1.0
 @dataclass
 class _Exchange:
     stream: Any
-    stopping: Future[None] | None = None
+    stopping: Future[str] | None = None
     failure: BeamwrightError | None = None
 
 
@@ -72,12 +69,12 @@ class Peer:
             for message in stream:
                 self._heard_at = time.monotonic()
                 if message.error_message:
-                    raise self._error(grpc.StatusCode.UNKNOWN, message.error_message)
+                    raise self._read_error(message.error_message)
                 response, result = message.infer_response, InferResult(message.infer_response)
                 if response.outputs:
                     yield {one.name: result.as_numpy(one.name) for one in response.outputs}
         except grpc.RpcError as error:
-            raise exchange.failure or self._error(error.code(), error.details()) from None
+            raise exchange.failure or self._unavailable(error.details()) from None
         finally:
             del self._open[request_id]
             stream.cancel()
@@ -123,14 +120,14 @@ class Peer:
             )
         for name in outputs:
             request.outputs.add(name=name)
-        for name, value in parameters.items():
+        for name, value in {**parameters, ERROR_CODES: True}.items():
             setattr(request.parameters[name], _PARAMETER_KINDS[type(value)], value)
-        return self._stub.ModelStreamInfer(
-            iter([request]), metadata=_ERRORS_AS_STATUS, timeout=timeout_seconds
-        )
+        return self._stub.ModelStreamInfer(iter([request]), timeout=timeout_seconds)
 
-    def _send_stop(self, request_id: str) -> None:
-        list(self._send(request_id, _STOP, (), {}, self._timeout_seconds))
+    def _send_stop(self, request_id: str) -> str:
+        """Returns the server's error, if it has one."""
+        messages = self._send(request_id, _STOP, (), {}, self._timeout_seconds)
+        return "".join(message.error_message for message in messages)
 
     def _watch(self) -> None:
         """A frozen server, or a lost network, closes no connection."""
@@ -139,26 +136,23 @@ class Peer:
             is_quiet = self._open and time.monotonic() - heard_at > _QUIET_SECONDS
             if is_quiet and (fault := self._find_fault()) and self._heard_at == heard_at:
                 for exchange in list(self._open.values()):
-                    exchange.failure = self._error(grpc.StatusCode.UNAVAILABLE, fault)
+                    exchange.failure = self._unavailable(fault)
                     exchange.stream.cancel()
 
     def _find_fault(self) -> str | None:
         """Unlike Triton's health check, a stop is answered by the engine's own process."""
         try:
-            self._send_stop(uuid.uuid4().hex)
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-                return f"it has not answered for {self._timeout_seconds} s."
-            # A server that is draining takes nothing new, but will finish what it has.
-            if error.code() is not grpc.StatusCode.UNAVAILABLE:
-                return error.details()
-        return None
+            error = self._send_stop(uuid.uuid4().hex)
+        except grpc.RpcError as failure:
+            is_silent = failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            return f"it has not answered for {self._timeout_seconds} s." if is_silent else None
+        # Not any error: a server that is draining takes nothing new, but finishes what it has.
+        return error if "is not healthy" in error else None
 
-    def _error(self, status: grpc.StatusCode, details: str) -> BeamwrightError:
-        if status is grpc.StatusCode.INVALID_ARGUMENT:
-            return InvalidRequestError(details)
-        if details.startswith("The request queue is full"):
-            return OverloadedError(details)
-        if status in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
-            return GenerationError(f"The generation server at {self._url} failed: {details}")
-        return EngineStoppedError(f"The generation server at {self._url} is unavailable: {details}")
+    def _read_error(self, text: str) -> BeamwrightError:
+        """A model's errors are passed on as a local one's would be. The rest are Triton's own."""
+        coded = _CODED_ERROR.fullmatch(text)
+        return CalleeError(*coded.groups()) if coded else self._unavailable(text)
+
+    def _unavailable(self, cause: str) -> BeamwrightError:
+        return EngineStoppedError(f"The generation server at {self._url} is unavailable: {cause}")

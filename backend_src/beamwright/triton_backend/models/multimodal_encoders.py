@@ -25,6 +25,7 @@ class TritonPythonModel:
 
             self._encoder = PromptEncoder(VisionModel(config))
             self._queue = TowerQueue(self._encoder, config.max_queue_size)
+            lifecycle.drain_on_sigterm(self._queue.drain)
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
@@ -44,7 +45,7 @@ class TritonPythonModel:
             return
         decoding.check_parameters(reply.parameters)
         prompts = read_prompts(inputs, self._encoder)
-        encoding = Encoding(prompts, reply, request.timeout() / 1e6)
+        encoding = Encoding(prompts, reply, reply.timeout_microseconds / 1e6)
         if encoding.num_bytes:
             self._queue.put(encoding)
         else:  # Text alone does not wait behind other requests' images.

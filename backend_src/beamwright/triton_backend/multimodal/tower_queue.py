@@ -69,6 +69,12 @@ class TowerQueue:
         self.waiting.add(encoding)
         self._tower.submit(self._run, encoding)
 
+    def drain(self, seconds: float) -> None:
+        """Lets waiting requests go on this long, and cancels the rest."""
+        time.sleep(seconds)
+        for encoding in self.waiting.all():
+            encoding.cancel()
+
     def close(self) -> None:
         """Triton does not wait for a request that came from a BLS model, so this does."""
         self._tower.shutdown()
