@@ -3,11 +3,22 @@
 from collections.abc import Mapping
 from statistics import median
 
+import torch
+
 from beamwright import LLM
-from scripts.bench.harness import MODEL, Table, random_prompts, report, seconds, times
+from scripts.bench.harness import (
+    MODEL,
+    Table,
+    median_seconds,
+    random_prompts,
+    report,
+    seconds,
+    times,
+)
 
 REPEATS = 3
 SHARED_TOKENS, OWN_TOKENS = 1000, 8
+WEIGHT_BYTES = 269 * 10**6
 
 
 def step_ms(llm: LLM, prompts: list[list[int]], **fields: int) -> float:
@@ -40,6 +51,17 @@ def prefix_table(llm: LLM) -> Table:
     return Table(title, columns, [[first, second, times(first / second)]])
 
 
+def bandwidth_table(llm: LLM) -> Table:
+    """A lone stream reads every weight for each token, so memory sets its limit."""
+    step = step_ms(llm, random_prompts(1, 64), max_tokens=32)
+    # On the engine's thread, since a second team of threads would slow the first.
+    reading = llm.engine.control(lambda _: median_seconds(torch.ones(WEIGHT_BYTES // 4).sum, 21))
+    read = 1000 * reading.result()
+    columns = [f"Summing {WEIGHT_BYTES // 10**6} MB, ms", "A step, ms", "Share of the bandwidth"]
+    title = "One greedy request, against reading as many bytes as the weights have"
+    return Table(title, columns, [[read, step, f"{read / step:.0%}"]])
+
+
 def main() -> None:
     with LLM(MODEL, dtype="bfloat16", device="cpu", kv_cache_tokens=8192) as llm:
         beams = {
@@ -60,6 +82,7 @@ def main() -> None:
             growth_table("One request, by context", "Tokens of context", contexts),
             growth_table("Greedy requests at once", "Requests", requests),
             prefix_table(llm),
+            bandwidth_table(llm),
         )
 
 
