@@ -48,10 +48,15 @@ class GrpcTransport:
         tensors = infer_inputs(InferInput, model, inputs)
 
         async def the_request() -> AsyncIterator[dict[str, Any]]:
-            yield {"model_name": model.name, "inputs": tensors, "request_id": request_id}
+            yield {
+                "model_name": model.name,
+                "inputs": tensors,
+                "request_id": request_id,
+                "parameters": errors.ASK_FOR_CODES,
+            }
 
-        # Without this header, an error on a stream is a message with no status.
-        call = self._client.stream_infer(the_request(), headers={"triton_grpc_error": "true"})
+        # Not with the header `triton_grpc_error`: under it, a quick error crashes Triton 2.51.
+        call = self._client.stream_infer(the_request())
         try:
             with self._translated_errors():
                 async for result, error in call:

@@ -55,7 +55,9 @@ class HttpTransport:
         self, model: Model, inputs: Tensors, request_id: str
     ) -> AsyncIterator[Tensors]:
         body, json_length = InferenceServerClient.generate_request_body(
-            infer_inputs(InferInput, model, inputs), request_id=request_id
+            infer_inputs(InferInput, model, inputs),
+            request_id=request_id,
+            parameters=errors.ASK_FOR_CODES,
         )
         route, headers = f"{_route(model.name)}/infer", {_JSON_LENGTH_HEADER: str(json_length)}
         async with self._request("POST", route, data=body, headers=headers) as response:
@@ -68,7 +70,7 @@ class HttpTransport:
     async def _generate_stream(
         self, model: Model, inputs: Tensors, request_id: str
     ) -> AsyncIterator[Tensors]:
-        body = json_tensors.to_json(model, inputs) | {"id": request_id}
+        body = json_tensors.to_json(model, inputs) | {"id": request_id} | errors.ASK_FOR_CODES
         route = f"{_route(model.name)}/generate_stream"
         async with self._request("POST", route, json=body) as response:
             async for event in _events(response.content):

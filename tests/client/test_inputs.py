@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beamwright.fields import FIELDS
-from beamwright_client import InvalidRequestError, OverloadedError, UnavailableError
+from beamwright_client import InvalidRequestError, OverloadedError, ServerError, UnavailableError
 from beamwright_client.errors import from_server
 from beamwright_client.inputs import request_tensors
 from beamwright_client.transport import Model, TensorSpec
@@ -92,6 +92,7 @@ def test_any_value_fits_its_declaration_or_is_refused(field, value):
 
 
 def test_a_full_queue_is_told_from_a_server_that_is_down():
-    full = from_server(UnavailableError, "in ensemble 'ensemble', The request queue is full: 4.")
+    full = from_server(ServerError, "in ensemble 'e', [UNAVAILABLE] The request queue is full: 4.")
     assert (type(full), str(full)) == (OverloadedError, "The request queue is full: 4.")
-    assert type(from_server(UnavailableError, "The engine has stopped.")) is UnavailableError
+    for message in ("[UNAVAILABLE] The engine has stopped.", "Server not ready"):
+        assert type(from_server(InvalidRequestError, message)) is UnavailableError
