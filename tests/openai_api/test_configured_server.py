@@ -1,6 +1,7 @@
 """A tiny model with tool tags and reasoning, behind every flag that the routes have."""
 
 import json
+from contextlib import ExitStack
 from typing import Literal
 
 import openai
@@ -16,16 +17,17 @@ from tests.support.openai_api import (
     fetch,
     save_tag_tokenizer,
     sdk_for,
+    start_request,
     user,
 )
-from tests.support.server import running_server
+from tests.support.server import running_server, wait_until
 from tests.support.tiny_models import save_tiny_model
 from tests.support.tokenizers import VOCAB_SIZE
 
 KEY = "open sesame"
 END_TOKEN, CALL_TOKEN = "0", str(VOCAB_SIZE)
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 60000, "extra_body": {"end_id": -1}}
+ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 60000, "end_id": -1}
 
 
 class Verdict(BaseModel):
@@ -177,7 +179,18 @@ def test_auto_with_a_response_format_gives_one_or_the_other(chat, bias):
         assert json.loads(message.content) == {"tag": "x"}
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_is_429_and_passes(sdk, stream):
-    with pytest.raises(openai.RateLimitError, match="queue is full"):
-        sdk.completions.create(**ENDLESS | {"prompt": ["a"] * 9}, stream=stream)
+def test_a_full_queue_is_429_and_passes(server, sdk):
+    def wait_for_open(count):
+        kinds = ('request_type="active"', 'request_type="waiting"')
+        wait_until(lambda: sum(map(server.metric, kinds)) == count)
+
+    with ExitStack() as connections:
+        for count in range(1, 5):
+            headers = {"Authorization": f"Bearer {KEY}"}
+            connections.callback(start_request(server, "/v1/completions", ENDLESS, headers).close)
+            wait_for_open(count)
+        for stream in (False, True):
+            with pytest.raises(openai.RateLimitError, match="queue is full"):
+                sdk.chat.completions.create(model="tiny", messages=user("Hi"), stream=stream)
+    wait_for_open(0)
+    assert sdk.chat.completions.create(model="tiny", messages=user("Hi"), max_tokens=9).choices

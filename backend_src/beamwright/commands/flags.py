@@ -147,7 +147,8 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
 
 def engine_config_from(arguments: argparse.Namespace) -> EngineConfig:
     settings = {field.name: getattr(arguments, field.name) for field in fields(EngineConfig)}
-    return EngineConfig(**settings | {"loras": _parse_loras(arguments.loras)})
+    settings["loras"] = _parse_loras(arguments.loras)
+    return EngineConfig(**settings)
 
 
 def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> EngineConfig:
