@@ -21,6 +21,8 @@ from beamwright.kernels.cpu.native.vectors import LANES, spread
 _BLOCK_WORDS = 2**16
 """Input that is multiplied by every panel before more is read: it should stay in level 2."""
 _LEAST_BLOCK_TILES = 8
+_MOST_STREAMED_ROWS = 4
+"""This few wait only for memory, which the processor's own prefetcher then reads faster."""
 _PAGES = HugePages()
 
 
@@ -102,7 +104,7 @@ def _multiply(
     for first_row in range(0, rows, block_rows):
         tiles = -(-min(block_rows, rows - first_row) // TILE_ROWS)
         # Between them, a panel's tiles prefetch the next panel at an even pace.
-        pace = -(-line // tiles)
+        pace = -(-line // tiles) if rows > _MOST_STREAMED_ROWS else 0
         for index in share(-(-columns // PANEL), part, parts):
             panel, column = panels + index * depth * line, index * PANEL
             for lane in range(0, PANEL, LANES):
