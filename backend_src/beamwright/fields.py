@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -176,6 +176,20 @@ FIELDS_BY_SPELLING: Mapping[str, Field] = MappingProxyType(
 )
 
 _LONGEST_NAME_COMPARED = 64
+_OTHER_SERVERS_NAMES = {
+    "n": "num_return_sequences",
+    "stop": "stop_words",
+    "logprobs": "return_log_probs",
+    "max_new_tokens": "max_tokens",
+    "num_beams": "beam_width",
+    "do_sample": "top_p, where 1 asks for plain sampling",
+    "ignore_eos": "end_id, where -1 never stops",
+    "include_stop_str_in_output": "include_stop_words",
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        "guided_decoding_guide, with guided_decoding_guide_type",
+    ),
+}
 
 
 def keywords_from(spelled: Mapping[str, Any]) -> dict[str, Any]:
@@ -200,5 +214,11 @@ def keywords_from(spelled: Mapping[str, Any]) -> dict[str, Any]:
 
 def unknown_field(name: str) -> InvalidRequestError:
     shown = name[:_LONGEST_NAME_COMPARED]
-    (nearest,) = difflib.get_close_matches(shown.lower(), FIELDS_BY_SPELLING, n=1, cutoff=0)
+    nearest = nearest_field(shown, FIELDS_BY_SPELLING, least_likeness=0)
     return InvalidRequestError(f"There is no field {shown!r}. The nearest is {nearest}.")
+
+
+def nearest_field(name: str, known: Iterable[str], least_likeness: float) -> str | None:
+    """By meaning for a name that other servers use, and else by spelling."""
+    alike = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=least_likeness)
+    return _OTHER_SERVERS_NAMES.get(name) or next(iter(alike), None)

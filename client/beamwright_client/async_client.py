@@ -60,6 +60,10 @@ class AsyncClient:
         """The `parameters` of the model's config."""
         return dict((await self._connection().describe(model)).parameters)
 
+    async def can_stream(self, model: str | None = None) -> bool:
+        """Whether the model is decoupled. The default is the one that takes text."""
+        return (await self._connection().describe(model or self._text_model)).is_decoupled
+
     async def close(self) -> None:
         """Stops the open requests on the server, then disconnects."""
         self._is_closed = True

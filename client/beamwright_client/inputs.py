@@ -43,6 +43,8 @@ def _prompt_values(model: Model, prompt: Prompt) -> dict[str, Any]:
         raise InvalidRequestError(f"Model {model.name} does not take {kind} as its prompt.")
     if isinstance(prompt, str):
         return {name: prompt}
+    if isinstance(prompt, list | tuple) and any(isinstance(part, str) for part in prompt):
+        raise _refusal("The prompt", prompt, "one prompt; calls made at once share the batch")
     token_ids = _numbers("The prompt", prompt, np.int32)
     if token_ids.ndim != 1 or not token_ids.size:
         raise _refusal("The prompt", prompt, "a string or a list of token ids, not empty")
@@ -53,10 +55,9 @@ def _tensors(model: Model, values: Mapping[str, Any]) -> Tensors:
     tensors = {}
     for name, value in values.items():
         if name not in model.inputs:
-            (nearest,) = difflib.get_close_matches(name, model.inputs, n=1, cutoff=0)
-            raise InvalidRequestError(
-                f"Model {model.name} has no input {name!r}. The nearest is {nearest}."
-            )
+            nearest = difflib.get_close_matches(name, model.inputs, n=1, cutoff=0.75)
+            hint = f" The nearest is {nearest[0]}." if nearest else ""
+            raise InvalidRequestError(f"Model {model.name} has no input {name!r}.{hint}")
         if value is None:
             continue
         array = _array(name, value, model.inputs[name])

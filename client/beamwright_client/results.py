@@ -99,7 +99,8 @@ def _take_sequences(tensors: Tensors) -> list[Sequence]:
         "finish_reason": [reason or None for reason in reasons],
         "token_ids": [row.tolist() for row in _unpadded(tensors.pop("output_ids")[0], lengths)],
     }
-    if (log_probs := tensors.pop("output_log_probs", None)) is not None:
+    # The gpt pipeline's ensemble has the second name, since an input there has the first.
+    if (log_probs := tensors.pop("output_log_probs", tensors.pop("log_probs", None))) is not None:
         # A stream repeats all earlier ones.
         newest = log_probs[0, :, log_probs.shape[2] - max(generated) :]
         columns["log_probs"] = [row.tolist() for row in _unpadded(newest, generated)]

@@ -51,6 +51,10 @@ class Client:
         """The `parameters` of the model's config."""
         return self._wait_for(self._client.model_parameters(model))
 
+    def can_stream(self, model: str | None = None) -> bool:
+        """Whether the model is decoupled. The default is the one that takes text."""
+        return self._wait_for(self._client.can_stream(model))
+
     def close(self) -> None:
         """Stops the open requests on the server, then disconnects."""
         with self._submitting:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from beamwright.cli import main
+from beamwright_client import Client
 from tests.support.field_walk import walk_fields
 from tests.support.server import running_server
 from tests.support.wire import EntryPoint, TritonError
@@ -44,3 +46,13 @@ def test_its_open_dims_take_one_value(gpt):
     for fields in ({"text_input": [["one", "two"]]}, {"max_tokens": [[1, 2]]}):
         with pytest.raises(TritonError, match="unexpected shape"):
             gpt.ask("one", **{"max_tokens": 1} | fields)
+
+
+def test_the_client_and_the_generate_command_work_on_it(gpt, capsys):
+    fields = {"max_tokens": 3, "end_id": -1, "exclude_input_in_output": True}
+    with Client(gpt.server.grpc_url) as client:
+        result = client.generate("one", return_log_probs=True, **fields)
+    assert len(result.sequences[0].log_probs) == 3
+    flags = [f"--triton={gpt.server.grpc_url}", "--max-tokens=3", "--end-id=-1"]
+    assert main(["generate", "one", *flags]) == 0
+    assert capsys.readouterr().out == f"{result.text}\n"

@@ -102,3 +102,9 @@ def test_a_wider_vocabulary_and_preemption_change_nothing(start_tiny, tmp_path):
     assert all(re.fullmatch("A[0-9]{40}Z", output.text) for output in together)
     assert idle_stats(llm.engine).preemptions > 0
     assert_nothing_held(llm.engine)
+
+
+def test_a_forced_trigger_that_is_cut_short_is_in_neither_text(tiny):
+    fields = {"guidance_start_text": "</x y>", "max_reasoning_tokens": 0}
+    (sequence,) = tiny.generate(PROMPT, max_tokens=2, **LIST, **fields).sequences
+    assert (sequence.reasoning, sequence.text, sequence.finish_reason) == ("", "", "length")

@@ -121,6 +121,7 @@ def test_dropping_a_stream_cancels_it(tiny, pieces_read):
         (PROMPT, {"num_return_sequences": 65, "top_p": 1}, "is 65, .* max_batch_size, 64"),
         (PROMPT, {"num_return_sequences": 2}, "greedy"),
         (PROMPT, {"temprature": 2}, "temperature"),
+        (PROMPT, {"stop": ["."]}, "nearest is stop_words"),
         (PROMPT, {"stream": True}, "LLM.stream"),
         (PROMPT, {"embedding_bias": [-np.inf] * VOCAB_SIZE}, "No legal token"),
         (PROMPT, {"embedding_bias": [-np.inf] * VOCAB_SIZE, "beam_width": 2}, "No legal token"),
@@ -143,3 +144,9 @@ def test_a_width_the_cache_cannot_hold_fails_at_start_up(start_tiny):
     with pytest.raises(ConfigError, match=r"max_beam_width 16 .* has 4"):
         start_tiny(kv_cache_tokens=64, max_beam_width=16)
     assert start_tiny(kv_cache_tokens=64).engine.limits.max_beam_width == 4
+
+
+def test_token_ids_may_come_as_tensors(tiny):
+    expected = tiny.generate(PROMPT, max_tokens=3).token_ids
+    assert tiny.generate(torch.tensor(PROMPT), max_tokens=3).token_ids == expected
+    assert tiny.generate(torch.tensor([PROMPT]), max_tokens=3)[0].token_ids == expected

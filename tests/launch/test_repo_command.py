@@ -63,3 +63,8 @@ def test_a_file_in_place_of_the_folder_is_one_line(tmp_path, capsys):
     assert main(["repo", str(tmp_path / "file")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "Not a directory" in line
+
+
+def test_a_relative_folder_must_exist(tmp_path, capsys):
+    assert main(["repo", str(tmp_path), "--model=./nothing"]) == 1
+    assert "no folder ./nothing" in capsys.readouterr().err

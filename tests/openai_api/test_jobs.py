@@ -107,6 +107,7 @@ def test_model_chooses_an_adapter(tag_model):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
+        ({"ignore_eos": True}, "Did you mean end_id"),
         ({"temprature": 1}, "temprature is not supported. Did you mean temperature"),
         ({"functions": [CLOCK["function"]]}, "functions is not supported"),
         ({"modalities": ["text", "audio"]}, "modalities"),

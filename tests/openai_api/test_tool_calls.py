@@ -57,3 +57,7 @@ def test_a_tag_inside_a_formatted_answer_is_content():
     answer = '{"tag": "<tool_call>"}'
     assert read_all(list(answer), calls_come_first=True) == (answer, [], False)
     assert read_all(list(write_call("f", {})), calls_come_first=True) == ("", [["f", "{}"]], True)
+
+
+def test_a_required_call_cut_inside_its_tag_is_no_content():
+    assert read_all(["<", "tool"], calls_come_first=True) == ("", [], False)

@@ -155,7 +155,11 @@ def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> 
     """Hub names stay as they are."""
 
     def renamed(source: str) -> str:
-        return rename(source) if os.path.isdir(source) else source
+        if os.path.isdir(source):
+            return rename(source)
+        if source.startswith("."):  # No hub name does, and it would mean nothing elsewhere.
+            raise ConfigError(f"There is no folder {source}.")
+        return source
 
     return replace(
         config,

@@ -46,8 +46,10 @@ def run(arguments: argparse.Namespace) -> None:
     with Client(arguments.triton) as client:
         if sampling.is_beam_search or sampling.num_sequences > 1:
             _print_each(client.generate(prompt, exclude_input_in_output=True, **fields))
-        else:
+        elif client.can_stream():
             _print_stream(client.stream(prompt, **fields))
+        else:
+            _print_stream([client.generate(prompt, exclude_input_in_output=True, **fields)])
 
 
 def _offered_fields() -> list[Field]:

@@ -51,6 +51,8 @@ class LLM:
         sampling = _sampling_config(fields)
         if sampling.stream:
             raise InvalidRequestError("stream is true, but generate returns once; use LLM.stream.")
+        if isinstance(prompts, Tensor):
+            prompts = prompts.tolist()
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)):
             return self._generate_all([cast(Prompt, prompts)], sampling, progress)[0]
         return self._generate_all(cast(Sequence[Prompt], prompts), sampling, progress)

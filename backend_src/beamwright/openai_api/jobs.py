@@ -111,7 +111,7 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
     return replace(
         job,
         may_call_tools=may_call,
-        calls_come_first=answer is not None,
+        calls_come_first=answer is not None or (use is not None and use.mode == "required"),
         reasoning_opening=_opening_tag(job.fields.get("guidance_start_text")),
     )
 

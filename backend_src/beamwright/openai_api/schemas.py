@@ -1,6 +1,5 @@
 """The shapes of request bodies. Fields of the field table pass through, and are checked there."""
 
-import difflib
 import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -15,7 +14,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, from_json
 
-from beamwright.fields import FIELDS_BY_SPELLING
+from beamwright.fields import FIELDS_BY_SPELLING, nearest_field
 from beamwright.limits import MAX_TOP_LOG_PROBS
 from beamwright.openai_api import limits
 from beamwright.openai_api.errors import ApiError
@@ -49,8 +48,8 @@ class Schema(BaseModel):
         for key in kept:
             if key not in known:
                 shown = key[:_LONGEST_NAME_SHOWN]
-                nearest = difflib.get_close_matches(shown.lower(), known, n=1, cutoff=0.7)
-                hint = f" Did you mean {nearest[0]}?" if nearest else ""
+                nearest = nearest_field(shown, known, least_likeness=0.7)
+                hint = f" Did you mean {nearest}?" if nearest else ""
                 raise PydanticCustomError("unsupported", "", {"key": shown, "hint": hint})
         return kept
 

@@ -106,7 +106,8 @@ class ToolCallReader:
         if self._place == "content to the end":
             content, self._unread = self._unread, ""
             return content, False
-        before, found = self._take_until(OPENING_TAG, last)
+        # Where calls come first, the start of a tag can only be a call that was cut short.
+        before, found = self._take_until(OPENING_TAG, last and not self._calls_come_first)
         if found:
             self._place = "name"
         elif last and not self._num_calls:

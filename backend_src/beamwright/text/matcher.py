@@ -71,7 +71,9 @@ class GuideMatcher:
     @property
     def held_reasoning(self) -> bytes:
         """The end of the reasoning that `accept` kept back, as it may be the trigger's start."""
-        held = self._state.reasoning.held if self._state.reasoning else Spelling()
+        reasoning = self._state.reasoning
+        # Once the trigger is forced, what is held is sure to be its start.
+        held = reasoning.held if reasoning and reasoning.free_tokens else Spelling()
         return held.text_before(len(held.data))
 
     def ends(self, token: int) -> bool:
