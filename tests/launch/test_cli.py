@@ -87,7 +87,9 @@ def test_a_wrong_model_name_is_one_line(name):
     )
     assert finished.returncode == 1
     (line,) = finished.stderr.splitlines()
-    assert line.startswith(f"beamwright: {name} is ")
+    assert line.startswith("beamwright: ")
+    assert name in line
+    assert "folder" in line.replace(name, "")
 
 
 @pytest.mark.parametrize(
