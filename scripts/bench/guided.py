@@ -6,7 +6,7 @@ import statistics
 from beamwright import LLM
 from scripts.bench.harness import MODEL, Table, random_prompts, report, seconds
 
-REQUESTS, NEW_TOKENS, ROUNDS = 32, 64, 3
+REQUESTS, NEW_TOKENS, ROUNDS = 32, 64, 9
 _PERSON = {
     "type": "object",
     "properties": {
@@ -53,13 +53,16 @@ def main() -> None:
             [tokens_per_second(llm, *guide, NEW_TOKENS) for guide in GUIDES.values()]
             for _ in range(ROUNDS)
         ]
-    speeds = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    rows = [
-        (name, speed, f"{speed / speeds[0]:.0%}")
-        for name, speed in zip(GUIDES, speeds, strict=True)
-    ]
+    # Each run is set against the unguided one of its round, since a machine's speed drifts.
+    rows = []
+    for index, name in enumerate(GUIDES):
+        speed = statistics.median(speeds[index] for speeds in rounds)
+        shares = sorted(speeds[index] / speeds[0] for speeds in rounds)
+        spread = f"{shares[0]:.0%} to {shares[-1]:.0%}" if index else ""
+        rows.append((name, speed, f"{statistics.median(shares):.0%}", spread))
     title = f"{REQUESTS} sampled requests of {NEW_TOKENS} new tokens, in process (target: 90%)"
-    report("guided", Table(title, ("Guide, cached", "Tokens/s", "Of unguided"), rows))
+    columns = ("Guide, cached", "Tokens/s", "Of unguided, median", f"In {ROUNDS} rounds")
+    report("guided", Table(title, columns, rows))
 
 
 if __name__ == "__main__":
