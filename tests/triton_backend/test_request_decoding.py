@@ -34,5 +34,5 @@ def test_upstreams_word_list():
 
 @pytest.mark.parametrize("offsets", [[3, 2, -1], [4, -1, -1], [-1, 2, -1], [-2, -1, -1]])
 def test_offsets_that_name_no_words_are_refused(offsets):
-    with pytest.raises(InvalidRequestError, match="Row 1 of stop_words_list"):
+    with pytest.raises(InvalidRequestError, match=r"^The second row of stop_words_list"):
         arrays.decode_word_list("stop_words_list", np.array([[5, 7, 9], offsets]))

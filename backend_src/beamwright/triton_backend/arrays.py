@@ -37,7 +37,7 @@ def decode_word_list(name: str, value: np.ndarray) -> list[list[int]]:
     ends = offsets[: np.count_nonzero(offsets != -1)]
     if (np.diff(ends.astype(np.int64), prepend=0, append=len(tokens)) < 0).any():
         raise InvalidRequestError.for_field(
-            f"Row 1 of {name}",
+            f"The second row of {name}",
             offsets.tolist(),
             f"rising offsets from 0 to {len(tokens)}, followed only by -1",
         )
