@@ -22,6 +22,9 @@ def test_publishing_replaces_only_what_was_measured(tmp_path, monkeypatch):
     page.write_text(f"<!-- bench serving -->\nstale\n<!-- end -->\n{kept}")
     with pytest.raises(SystemExit, match="make bench"):
         publish.main()
+    harness.report("guided", RATES)
+    publish.main()
+    assert "stale" in page.read_text() and not chart.exists()
     harness.report("serving", RATES)
     publish.main()
     assert "stale" not in page.read_text() and page.read_text().endswith(kept)

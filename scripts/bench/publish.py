@@ -36,9 +36,10 @@ def refreshed(section: re.Match[str]) -> str:
 
 
 def main() -> None:
-    if not (RESULTS / "serving.json").exists():
+    if not any(RESULTS.glob("*.json")):
         raise SystemExit("There is nothing to publish. Run `make bench` first.")
-    CHART.write_text(draw_chart(latest_tables("serving")[0]))
+    if (RESULTS / "serving.json").exists():
+        CHART.write_text(draw_chart(latest_tables("serving")[0]))
     PAGE.write_text(_SECTION.sub(refreshed, PAGE.read_text()))
 
 
