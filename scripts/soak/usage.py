@@ -20,6 +20,8 @@ class Usage(NamedTuple):
 
 ALLOWED_GROWTH = Usage(memory_mib=32, threads=8, descriptors=8, shared_memory_mib=4)
 """After the warm-up. Pools and allocators still grow a little at each new peak of load."""
+_OPENAI_POOL_THREADS = 40
+"""Starlette's workers: started at a peak of load, up to this many, and ended long after it."""
 
 
 def idle_usage(server: Server) -> Usage:
@@ -36,11 +38,11 @@ def idle_usage(server: Server) -> Usage:
     )
 
 
-def leaks(warm: Usage, last: Usage) -> list[str]:
+def leaks(warm: Usage, last: Usage, *, openai: bool) -> list[str]:
+    pool_threads = _OPENAI_POOL_THREADS if openai else 0
+    allowances = ALLOWED_GROWTH._replace(threads=ALLOWED_GROWTH.threads + pool_threads)
     return [
         f"{name} grew from {before:.0f} to {after:.0f} after the warm-up."
-        for name, before, after, allowed in zip(
-            Usage._fields, warm, last, ALLOWED_GROWTH, strict=True
-        )
+        for name, before, after, allowed in zip(Usage._fields, warm, last, allowances, strict=True)
         if after - before > allowed
     ]
