@@ -70,6 +70,18 @@ def test_a_row_of_a_product_does_not_depend_on_the_row_count():
         assert torch.equal(linear(inputs[:rows]), expected[:rows])
 
 
+def test_large_float32_logits_keep_their_small_terms():
+    weight, bias = torch.randn(40, 777) / 30, torch.randn(40)
+    inputs = torch.randn(TILE_ROWS + 3, 777)
+    # As in GPT-2, one feature carries every logit to about -100.
+    weight[:, 0], inputs[:, 0] = 1, -100
+    linear = cpu.prepare_linear(weight, bias)
+    logits = linear.float32(inputs)
+    error = logits - (inputs.double() @ weight.double().T + bias)
+    assert error.square().mean().sqrt() < 3e-5
+    assert torch.equal(logits, torch.cat([linear.float32(row[None]) for row in inputs]))
+
+
 def test_callers_on_many_threads_do_not_disturb_each_other(use_threads):
     use_threads(3)
     scores = torch.randn(6, 8, 20_000)

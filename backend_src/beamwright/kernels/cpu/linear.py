@@ -23,6 +23,9 @@ _BLOCK_WORDS = 2**16
 _LEAST_BLOCK_TILES = 8
 _MOST_STREAMED_ROWS = 4
 """This few wait only for memory, which the processor's own prefetcher then reads faster."""
+_RUN_WORDS = 64
+"""Float32 logits are summed this many terms at a time. One long sum rounds every term at the
+logit's size, which is near 100 in GPT-2 and puts its log-probabilities off by 1e-4."""
 _PAGES = HugePages()
 
 
@@ -100,6 +103,10 @@ def _multiply(
 ) -> None:
     width, line = depth * per_word(panels), PANEL * per_word(panels)
     initial, sums = local_floats(PANEL), local_floats(TILE_ROWS * PANEL)
+    zeros, run_sums = local_floats(PANEL), local_floats(TILE_ROWS * PANEL)
+    for lane in range(0, PANEL, LANES):
+        store(zeros + lane, LANES, spread(0))
+    run = depth if output or per_word(panels) > 1 else _RUN_WORDS
     block_rows = TILE_ROWS * max(_BLOCK_WORDS // (depth * TILE_ROWS), _LEAST_BLOCK_TILES)
     for first_row in range(0, rows, block_rows):
         tiles = -(-min(block_rows, rows - first_row) // TILE_ROWS)
@@ -112,13 +119,30 @@ def _multiply(
                 store(initial + lane, LANES, start)
             for tile in range(tiles):
                 row = first_row + tile * TILE_ROWS
-                count, left = min(TILE_ROWS, rows - row), (inputs + row * width, width)
-                ahead = panel + depth * line + depth * line * tile // tiles, pace
-                multiply_tile(count, depth, left, (panel, line), (initial, 0), (sums, PANEL), ahead)
+                count = min(TILE_ROWS, rows - row)
+                next_lines = panel + depth * line + depth * line * tile // tiles
+                for word in range(0, depth, run):
+                    multiply_tile(
+                        count,
+                        min(run, depth - word),
+                        (inputs + row * width + word * per_word(panels), width),
+                        (panel + word * line, line),
+                        (zeros if word else initial, 0),
+                        (run_sums if word else sums, PANEL),
+                        (next_lines + word * pace, pace),
+                    )
+                    if word:
+                        _add_tile(run_sums, count, sums)
                 if output:
                     _put_tile(sums, count, output + row * columns, column, columns)
                 else:
                     _put_tile(sums, count, float_output + row * columns, column, columns)
+
+
+@helper
+def _add_tile(terms: Floats, rows: int, sums: Floats) -> None:
+    for lane in range(0, rows * PANEL, LANES):
+        store(sums + lane, LANES, load(sums + lane, LANES) + load(terms + lane, LANES))
 
 
 @helper
