@@ -3,8 +3,10 @@
 import json
 import signal
 import subprocess
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -12,7 +14,7 @@ import pytest
 
 from beamwright_client import Client, UnavailableError
 from tests.support.footprint import Footprint, words_of
-from tests.support.server import BEAMWRIGHT, free_ports, running_server, wait_until
+from tests.support.server import BEAMWRIGHT, HOST, free_ports, running_server, wait_until
 from tests.support.tiny_models import save_tiny_model
 
 CONTEXT = 65536
@@ -128,6 +130,29 @@ def test_an_unsupported_architecture_is_one_line(tmp_path):
     assert (
         finished.stderr == f"beamwright: Cannot serve {folder} (mamba): it has recurrent layers.\n"
     )
+
+
+class AlwaysReady(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+
+def test_a_port_taken_during_the_loading_is_named_and_nothing_is_announced(model_flags):
+    (port,) = free_ports(1)
+    flags = [*model_flags, *port_flags(), f"--http-port={port}", "--no-openai"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*BEAMWRIGHT, "serve", *flags], **pipes) as launcher:
+        assert launcher.stdout.readline().startswith("Loading")
+        with HTTPServer((HOST, port), AlwaysReady) as other:
+            threading.Thread(target=other.serve_forever, daemon=True).start()
+            try:
+                said, errors = launcher.communicate(timeout=200)
+            finally:
+                launcher.kill()
+                other.shutdown()
+    assert (launcher.returncode, said) == (1, "")
+    assert f"{port}' already in use" in errors.splitlines()[-1]
 
 
 def test_the_start_is_quiet_and_its_curl_line_works(gpt2_server):

@@ -5,10 +5,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,8 @@ HOST = "127.0.0.1"
 BEAMWRIGHT = (sys.executable, "-m", "beamwright.cli")
 START_SECONDS = 400
 STOP_SECONDS = 20
+_RECENT_PORTS: deque[int] = deque(maxlen=200)
+_PORTS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,16 @@ class Server:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    """Skips recent ones: a port still looks free while the server that got it is loading."""
+    ports = []
+    with _PORTS_LOCK:
+        while len(ports) < count:
+            with socket.create_server((HOST, 0)) as listener:
+                port = listener.getsockname()[1]
+            if port not in _RECENT_PORTS:
+                _RECENT_PORTS.append(port)
+                ports.append(port)
+    return ports
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -114,6 +125,8 @@ def _started(server: Server, is_ready: Callable[[], bool]) -> Iterator[None]:
         if process.poll() is not None:
             raise RuntimeError(f"The server ended with {process.returncode}:\n{server.log()}")
         yield
+        if process.poll():
+            print(f"The server ended with {process.returncode}:\n{server.log()}", file=sys.stderr)
     finally:
         # An orderly exit takes Triton several seconds. The workspace's janitor needs none.
         process.kill()

@@ -29,12 +29,26 @@ class _Service:
     name: str
     process: subprocess.Popen[str]
     log: ServerLog
-    port: int
+    ports: Sequence[int]
+    """The first has the health route."""
     health_route: str
 
     @property
     def has_ended(self) -> bool:
         return self.process.poll() is not None
+
+    def is_ready(self, addresses: Addresses) -> bool:
+        return addresses.answers(self.ports[0], self.health_route) and self._holds_its_ports()
+
+    def _holds_its_ports(self) -> bool:
+        """Another server may have taken one, and be answering, since they were found free."""
+        try:
+            sockets = psutil.Process(self.process.pid).net_connections("tcp")
+        except (psutil.NoSuchProcess, psutil.AccessDenied):
+            # A program with raised privileges hides its sockets.
+            return not self.has_ended
+        held = {one.laddr.port for one in sockets if one.laddr and one.status == psutil.CONN_LISTEN}
+        return held.issuperset(self.ports)
 
     def describe_end(self) -> str:
         code = self.process.wait()
@@ -85,7 +99,8 @@ class Supervisor:
             environment=environment,
             output=subprocess.PIPE,
         )
-        self._add("Triton", process, self._addresses.http_port, "/v2/health/ready")
+        ports = self._addresses.http_port, self._addresses.grpc_port, self._addresses.metrics_port
+        self._add("Triton", process, ports, "/v2/health/ready")
 
     def start_openai(self, port: int, flags: Sequence[str], environment: Mapping[str, str]) -> None:
         host = self._addresses.local_host
@@ -103,11 +118,11 @@ class Supervisor:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        self._add("The OpenAI server", process, port, "/health")
+        self._add("The OpenAI server", process, [port], "/health")
 
     def wait_until_ready(self) -> None:
         for service in self._services:
-            while not self._addresses.answers(service.port, service.health_route):
+            while not service.is_ready(self._addresses):
                 if ended := self._ended_service():
                     raise ConfigError(ended.log.cause_of_failure() or ended.describe_end())
                 time.sleep(_POLL_SECONDS)
@@ -132,8 +147,11 @@ class Supervisor:
         self._cancel_open_requests()
         self._wait_for_exit(CANCEL_SECONDS)
 
-    def _add(self, name: str, process: subprocess.Popen[str], port: int, route: str) -> None:
-        self._services.append(_Service(name, process, ServerLog(process.stdout or ()), port, route))
+    def _add(
+        self, name: str, process: subprocess.Popen[str], ports: Sequence[int], route: str
+    ) -> None:
+        log = ServerLog(process.stdout or ())
+        self._services.append(_Service(name, process, log, ports, route))
 
     def _on_stop_signal(self, number: int, frame: object) -> None:
         self._stop_requests += 1
