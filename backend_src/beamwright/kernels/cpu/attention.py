@@ -15,7 +15,7 @@ from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp, lanes_below
 from beamwright.kernels.cpu.native.launch import Kernel
-from beamwright.kernels.cpu.native.memory import load, store
+from beamwright.kernels.cpu.native.memory import clear, load, store
 from beamwright.kernels.cpu.native.pointers import (
     Floats,
     Ints,
@@ -114,7 +114,7 @@ def attention_kernel(
         local_floats(_JOB_ROWS),
         local_floats(_JOB_ROWS * LANES),
     )
-    _clear(scratch.zeros, PANEL)
+    clear(scratch.zeros, PANEL)
     block_size, job = BLOCK_SIZE * head_dim, -1
     for sequence in range(sequences):
         start, stop = query_starts[sequence], query_starts[sequence + 1]
@@ -138,12 +138,6 @@ def attention_kernel(
 
 
 @helper
-def _clear(floats: Floats, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(floats + at, LANES, spread(0))
-
-
-@helper
 def _copy_padded(target: Any, source: Values, settings: _Settings) -> None:
     for at in range(0, settings.padded, LANES):
         store(target + at, LANES, load(source + at, settings.head_dim - at))
@@ -158,8 +152,8 @@ def _begin(
         source = query + token * stride + head * settings.head_dim
         _copy_padded(scratch.queries + row * settings.padded, source, settings)
         scratch.peaks[row] = -FLOAT_MAX
-    _clear(scratch.sums, rows * settings.padded)
-    _clear(scratch.masses, rows * LANES)
+    clear(scratch.sums, rows * settings.padded)
+    clear(scratch.masses, rows * LANES)
 
 
 @helper

@@ -12,7 +12,7 @@ from torch.nn import functional
 from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.huge_pages import HugePages
 from beamwright.kernels.cpu.native.launch import Call, Kernel
-from beamwright.kernels.cpu.native.memory import load, store
+from beamwright.kernels.cpu.native.memory import clear, load, store
 from beamwright.kernels.cpu.native.pointers import Floats, Values, local_floats, per_word
 from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.tiles import PANEL, TILE_ROWS, multiply_tile
@@ -104,8 +104,7 @@ def _multiply(
     width, line = depth * per_word(panels), PANEL * per_word(panels)
     initial, sums = local_floats(PANEL), local_floats(TILE_ROWS * PANEL)
     zeros, run_sums = local_floats(PANEL), local_floats(TILE_ROWS * PANEL)
-    for lane in range(0, PANEL, LANES):
-        store(zeros + lane, LANES, spread(0))
+    clear(zeros, PANEL)
     run = depth if output or per_word(panels) > 1 else _RUN_WORDS
     block_rows = TILE_ROWS * max(_BLOCK_WORDS // (depth * TILE_ROWS), _LEAST_BLOCK_TILES)
     for first_row in range(0, rows, block_rows):

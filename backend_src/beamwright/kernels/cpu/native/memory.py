@@ -8,7 +8,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from beamwright.kernels.cpu.native.pointers import call, intrinsic
+from beamwright.kernels.cpu.native.compiler import helper
+from beamwright.kernels.cpu.native.pointers import Floats, call, intrinsic
 from beamwright.kernels.cpu.native.vectors import (
     FLOAT_VECTOR,
     FLOATS,
@@ -18,6 +19,7 @@ from beamwright.kernels.cpu.native.vectors import (
     LANES,
     WORDS,
     emit_spread,
+    spread,
 )
 
 _SHORTS = ir.VectorType(INT16, LANES)
@@ -113,3 +115,10 @@ def store(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
                 call(builder, name, ir.VoidType(), stored, address, INT32(1), flags)
 
     return types.none(pointer, types.int64, FLOAT_VECTOR), emit
+
+
+@helper
+def clear(floats: Floats, count: int) -> None:
+    """`count` is a multiple of `LANES`."""
+    for at in range(0, count, LANES):
+        store(floats + at, LANES, spread(0))
