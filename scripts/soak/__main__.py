@@ -91,7 +91,7 @@ async def run(server: Server, orders: list[Order], arguments: argparse.Namespace
         f"\n{len(soak.completed)} completed, {sent - len(soak.completed) - num_refused} cancelled, "
         f"{num_refused} refused, none lost. {num_checked} compared with their runs alone."
     )
-    openai = MIXES[arguments.mix].has_openai
+    openai = server.openai_url is not None
     return soak.faults + leaks(usages[WARM_UP_ROUNDS - 1], usages[-1], openai=openai)
 
 
@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"--model={arguments.model or save_tiny_model(folder)}",
             "--dtype=float32",
             f"--kv-cache-tokens={_KV_CACHE_TOKENS}",
-            openai=mix.has_openai,
+            openai=any(protocol == "openai" for protocol, _ in mix.routes),
         ) as server,
     ):
         faults = asyncio.run(run(server, orders, arguments)) or faults_of_exit(server)

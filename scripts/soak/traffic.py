@@ -41,10 +41,6 @@ class Mix:
     cancelled: float
     invalid: float = 0.1
 
-    @property
-    def has_openai(self) -> bool:
-        return any(protocol == "openai" for protocol, _ in self.routes)
-
 
 MIXES = {
     "all": Mix(
