@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import BeamwrightError, InvalidRequestError
-from beamwright.outputs import RequestOutput, SequenceOutput
+from beamwright.outputs import RequestOutput, Segment, SequenceOutput, Transcription
 from beamwright.sampling_config import SamplingConfig
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ __all__ = [
     "InvalidRequestError",
     "RequestOutput",
     "SamplingConfig",
+    "Segment",
     "SequenceOutput",
+    "Transcription",
 ]
 
 

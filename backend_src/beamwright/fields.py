@@ -143,6 +143,10 @@ _VARIANTS = (
          "Embeddings for the prompt's ids from the vocabulary's size up."),
     _row("prompt_vocab_size", "INT32", SCALAR, "the table's rows", "Rows of that table in use."),
 )
+_ENCODER_DECODERS = (
+    _row("decoder_text_input", "STRING", SCALAR, "none",
+         "The start of the output, such as a language's token. The start token goes before it."),
+)
 _QUEUEING = (
     _row("priority", "INT32", SCALAR, "0", "A lower one is admitted sooner and preempted later."),
 )
@@ -174,6 +178,7 @@ FIELDS_BY_TOPIC: Mapping[str, tuple[Field, ...]] = MappingProxyType(
         "Guided decoding": _GUIDES,
         "Speculative decoding": _SPECULATION,
         "Adapters and prompt tables": _VARIANTS,
+        "Encoder-decoders": _ENCODER_DECODERS,
         "Under load": _QUEUEING,
         "What comes back": _RESULTS,
     }

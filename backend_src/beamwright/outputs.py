@@ -124,6 +124,31 @@ class RequestOutput:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A stretch of speech. Times are seconds from the recording's start."""
+
+    start: float = 0.0
+    end: float = 0.0
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    seek: int
+    """The first frame of its window, which the next two describe."""
+    avg_log_prob: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcription:
+    text: str
+    language: str | None
+    """Its code, as given or detected."""
+    duration: float
+    segments: list[Segment] | None
+    """If timestamps were asked for."""
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineStats:
     """The engine's state after its latest step, and totals since it started."""
 

@@ -5,13 +5,20 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from beamwright.sampling_config import SamplingConfig
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
     prompt_token_ids: Sequence[int]
+    """An encoder-decoder's encoder reads these. Beside `features`, its decoder does."""
     sampling: SamplingConfig
+    decoder_token_ids: Sequence[int] = ()
+    """The start of an encoder-decoder's output. Other models take it as a client's placeholder."""
+    features: np.ndarray | None = None
+    """Whisper's input: a log-mel spectrogram, `[frames, mels]`."""
     timeout_seconds: float | None = None
     """Counted from `made_at`. Past it the request fails with `RequestTimeoutError`."""
     made_at: float = field(default_factory=time.monotonic)

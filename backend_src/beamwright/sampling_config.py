@@ -118,6 +118,8 @@ class SamplingConfig(_KnowsWhatWasGiven):
     prompt_embedding_table: np.ndarray | None = _checked(checks.array(np.float32, 2))
     prompt_vocab_size: int | None = _checked(_COUNT)
 
+    decoder_text_input: str | None = _checked(checks.optional_text)
+
     exclude_input_in_output: bool | None = _checked(checks.flag)
     return_log_probs: bool = _checked(checks.flag, False)
     return_prompt_log_probs: bool = _checked(checks.flag, False)

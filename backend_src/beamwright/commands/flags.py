@@ -1,10 +1,13 @@
 """Flags that several commands share."""
 
 import argparse
+import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from beamwright.engine_config import (
     DEFAULT_MAX_BEAM_WIDTH,
@@ -15,10 +18,12 @@ from beamwright.engine_config import (
 )
 from beamwright.errors import ConfigError
 from beamwright.launch.addresses import GRPC_PORT, LOOPBACK
+from beamwright.models.generation_config import is_whisper
 from beamwright.triton_backend.repository import PIPELINES, write_repository
 
 API_KEY_VARIABLE = "BEAMWRIGHT_API_KEY"
 
+_HUB_SECONDS = 5
 _COUNTS = {
     "max_batch_size": "sequences in one step; each beam counts as one (default: %(default)s)",
     "max_num_tokens": "tokens in one step; longer prompts go in chunks (default: by device)",
@@ -158,7 +163,10 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("Triton models")
     group.add_argument(
-        "--pipeline", choices=PIPELINES, default="default", help="which set of models to serve"
+        "--pipeline",
+        choices=PIPELINES,
+        default="default",
+        help="which set of models to serve; a Whisper model gets whisper by itself",
     )
     group.add_argument(
         "--generation-url",
@@ -203,16 +211,35 @@ def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> 
     )
 
 
-def write_repository_from(
-    arguments: argparse.Namespace, config: EngineConfig, folder: Path
-) -> None:
+def write_repository_from(arguments: argparse.Namespace, config: EngineConfig, folder: Path) -> str:
+    """Returns the pipeline."""
+    is_speech = arguments.pipeline == "default" and is_whisper(_config_json(arguments))
+    pipeline = "whisper" if is_speech else arguments.pipeline
     write_repository(
         folder,
         config,
         decoupled=arguments.decoupled,
-        pipeline=arguments.pipeline,
+        pipeline=pipeline,
         generation_url=arguments.generation_url,
     )
+    return pipeline
+
+
+def _config_json(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Empty if it cannot be had now. Loading the model will then say why."""
+    import huggingface_hub as hub
+
+    model, revision = arguments.model, arguments.revision
+    with suppress(Exception):
+        path: Any = Path(model, "config.json")
+        if not os.path.isdir(model):
+            path = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        if not path:
+            # Unlike a download, this does not try again and again on a machine with no network.
+            hub.model_info(model, revision=revision, timeout=_HUB_SECONDS)
+            path = hub.hf_hub_download(model, "config.json", revision=revision)
+        return dict(json.loads(Path(path).read_bytes()))
+    return {}
 
 
 def _parse_pairs(flag: str, form: str, pairs: list[str]) -> dict[str, str]:

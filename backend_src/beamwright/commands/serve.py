@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         supervisor = Supervisor(workspace, addresses, arguments.drain_seconds)
         repository = workspace.folder / "models"
         linked = flags.with_folders_renamed(config, workspace.ascii_name_for)
-        flags.write_repository_from(arguments, linked, repository)
+        pipeline = flags.write_repository_from(arguments, linked, repository)
         supervisor.download(config)
 
         _say(f"Loading {config.model} and warming the kernels...")
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
             key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
             supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)
         supervisor.wait_until_ready()
-        _say(_banner(config.model, addresses))
+        _say(_banner(config.model, addresses, pipeline))
 
         supervisor.watch()
         _say(f"Stopping. Open requests have {arguments.drain_seconds} s; Ctrl-C cancels them now.")
@@ -97,7 +97,7 @@ def _loading_environment(config: EngineConfig, workspace: Workspace) -> dict[str
     return environment if config.trust_remote_code else environment | {"HF_HUB_OFFLINE": "1"}
 
 
-def _banner(model: str, addresses: Addresses) -> str:
+def _banner(model: str, addresses: Addresses, pipeline: str) -> str:
     host = addresses.local_host
     http = f"http://{host}:{addresses.http_port}"
     lines = [
@@ -109,6 +109,11 @@ def _banner(model: str, addresses: Addresses) -> str:
     if addresses.openai_port is not None:
         lines.append(f"  OpenAI   http://{host}:{addresses.openai_port}/v1")
     curl = ["curl", f"{http}/v2/models/ensemble/generate", "-d", json.dumps(_EXAMPLE)]
+    if pipeline == "whisper" and addresses.openai_port is None:
+        curl = ["curl", f"{http}/v2/models/whisper_bls"]
+    elif pipeline == "whisper":
+        route = f"http://{host}:{addresses.openai_port}/v1/audio/transcriptions"
+        curl = ["curl", route, "-F", "file=@speech.mp3"]
     return "\n".join([*lines, "Try it:", f"  {shlex.join(curl)}"])
 
 

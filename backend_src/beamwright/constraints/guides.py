@@ -30,9 +30,16 @@ class GuideCompiler:
         self._watchdog = Watchdog()
 
     def submit(
-        self, sampling: SamplingConfig, end_ids: Sequence[int], max_new_tokens: int
+        self,
+        sampling: SamplingConfig,
+        end_ids: Sequence[int],
+        max_new_tokens: int,
+        after_space: bool = False,
     ) -> Future[Guide]:
-        """Never blocks. `end_ids` are the request's. Cancelling the future stops the compiling."""
+        """Never blocks. `end_ids` are the request's. Cancelling the future stops the compiling.
+
+        With `after_space` the model writes a space first, as it does at the start of any text.
+        """
         trigger = trigger_of(sampling, self._tokenizer, self._vocab_size)
 
         def guide_with(grammar: Grammar | None) -> Guide:
@@ -53,7 +60,7 @@ class GuideCompiler:
             )
 
         if sampling.guided_decoding_guide_type:
-            source = (sampling.guided_decoding_guide_type, _guide_text(sampling))
+            source = (sampling.guided_decoding_guide_type, _guide_text(sampling), after_space)
             return self._grammars.request(source, guide_with)
         ready: Future[Guide] = Future()
         ready.set_result(guide_with(None))

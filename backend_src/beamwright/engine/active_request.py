@@ -91,7 +91,7 @@ class ActiveRequest(Group):
             sequences=sequences,
             finished=finished,
             is_beam_search=asked.is_beam_search,
-            num_input_tokens=self.prompt_length,
+            num_input_tokens=self.num_input_tokens,
             metrics=copy.copy(self.metrics),
             prompt=PromptOutput.joined(parts) if self.scored_until == self.prompt_length else None,
             settled=settled,

@@ -1,5 +1,6 @@
 """Resolves a request against the loaded model, once, on the caller's thread."""
 
+import hashlib
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from beamwright.constraints.guides import GuideCompiler
 from beamwright.decoding.processors import PROCESSORS
 from beamwright.engine.active_request import ActiveRequest, Deliver
 from beamwright.engine.beam_search import SearchRequest
+from beamwright.engine.prompts import PromptReader
 from beamwright.engine.sequences import SequenceRequest
 from beamwright.engine_config import BLOCK_SIZE, DEFAULT_MAX_BEAM_WIDTH, EngineConfig
 from beamwright.engine_limits import EngineLimits
@@ -16,6 +18,7 @@ from beamwright.field_checks import check_token_ids
 from beamwright.models.checkpoint_defaults import CheckpointDefaults
 from beamwright.request import Request
 from beamwright.sampling_config import SamplingConfig
+from beamwright.scheduling.block_pool import blocks_for
 from beamwright.scheduling.group import count_blocks
 from beamwright.scheduling.plan import RowSettings
 from beamwright.text.tokenizer import Tokenizer
@@ -42,6 +45,7 @@ class Admission:
         )
         self.defaults = CheckpointDefaults.load(config, tokenizer, runner.vocab_size)
         self.guides = GuideCompiler(tokenizer, runner.vocab_size, self.defaults.end_ids)
+        self._prompts = PromptReader(self.limits, runner.model.encoder, self.defaults, tokenizer)
 
     def admit(self, request: Request, deliver: Deliver) -> ActiveRequest:
         """What passes is sure to fit the engine alone. Its guide has begun to compile."""
@@ -49,13 +53,14 @@ class Admission:
         sampling, prompt, imported = settings.sampling, settings.prompt, None
         conditioning = runner.conditioning_for(sampling)
         num_table_rows = conditioning.num_table_rows if conditioning else 0
-        check_token_ids("input_ids", prompt, runner.vocab_size + num_table_rows)
+        self._check_input_ids(settings, num_table_rows)
         adapter_id = conditioning.adapter.id if conditioning and conditioning.adapter else 0
         settings = replace(settings, adapter_id=adapter_id, has_table=num_table_rows > 0)
         is_transfer = request.context_only or request.context_phase_params is not None
-        if is_transfer and runner.model.obstacle:
+        if is_transfer and (runner.model.obstacle or settings.source):
+            kind = "is an encoder-decoder" if settings.source else "runs on the fallback"
             raise InvalidRequestError(
-                "request_type must be context_and_generation: this model runs on the fallback, "
+                f"request_type must be context_and_generation: this model {kind}, "
                 "whose cache cannot move between engines."
             )
         if request.context_only:
@@ -65,6 +70,8 @@ class Admission:
             imported = unpack_context(request.context_phase_params, runner, prompt, salt)
         # Only the blocks of requests that speculate hold the draft model's keys and values too.
         prefix_salt = salt + b"drafts" * bool(config.draft_model and settings.most_drafts)
+        if settings.source:
+            prefix_salt += hashlib.sha256(settings.source.inputs.data).digest()
         asked = sampling.exclude_input_in_output
         excluded = config.exclude_input_in_output if asked is None else asked
         shown = prompt[prompt < runner.vocab_size].tolist()
@@ -83,11 +90,13 @@ class Admission:
         )
         if sampling.is_guided and not (request.context_only or request.is_cancelled):
             end_ids = sorted(settings.end_ids)
-            active.guide = self.guides.submit(sampling, end_ids, settings.max_new_tokens)
+            limit, after_space = settings.max_new_tokens, settings.drops_first_space
+            active.guide = self.guides.submit(sampling, end_ids, limit, after_space)
         return active
 
     def _resolve(self, request: Request) -> RowSettings:
-        sampling, prompt = self.defaults.fill(request.sampling), self.limits.read_prompt(request)
+        sampling, read = self.defaults.fill(request.sampling), self._prompts.read(request)
+        prompt = read.token_ids
         self.limits.check(sampling, len(prompt))
         most = min(sampling.max_tokens, self.limits.max_seq_len - len(prompt))
         short_until = self._runner.model.short_rope_until
@@ -98,6 +107,9 @@ class Admission:
         settings = RowSettings(
             sampling=sampling,
             prompt=prompt,
+            source=read.source,
+            drops_first_space=read.drops_first_space,
+            timestamps=read.timestamps,
             vocab_size=self.limits.vocab_size,
             max_new_tokens=len(given) + 1 if sampling.draft_input_ids else most,
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
@@ -110,6 +122,23 @@ class Admission:
         self._check_cache_room(settings)
         controls = tuple(each.prepare(settings, self._tokenizer) for each in PROCESSORS)
         return replace(settings, controls=controls)
+
+    def _check_input_ids(self, settings: RowSettings, num_table_rows: int) -> None:
+        """With an encoder, a prompt table is for its ids."""
+        model, source = self._runner.model, settings.source
+        if source is None:
+            check_token_ids("input_ids", settings.prompt, model.vocab_size + num_table_rows)
+            return
+        is_text = source.inputs.ndim == 1
+        if num_table_rows and not (
+            is_text and model.input_vocab_size == model.vocab_size and not model.obstacle
+        ):
+            raise InvalidRequestError(
+                "With an encoder, prompt_embedding_table needs a paged model that reads text, "
+                "and has one vocabulary."
+            )
+        if is_text:
+            check_token_ids("input_ids", source.inputs, model.input_vocab_size + num_table_rows)
 
     def _count_drafts(
         self, request: Request, sampling: SamplingConfig, length: int, most: int
@@ -149,6 +178,7 @@ class Admission:
         longest = len(settings.prompt) + settings.max_new_tokens - 1
         shared, own = count_blocks(settings, [longest] * sampling.num_rows)
         needed = spec.blocks_needed(shared, own, settings.most_drafts + len(settings.given_drafts))
+        needed += blocks_for(settings.source.length) if settings.source else 0
         if needed > spec.num_blocks:
             raise InvalidRequestError(
                 f"{name} {sampling.num_rows} with max_tokens {sampling.max_tokens} can need "

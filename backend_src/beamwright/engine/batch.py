@@ -116,7 +116,8 @@ class Batch:
 
     def _begin(self, request: ActiveRequest, matcher: Any) -> None:
         settings, request.ledger = request.settings, self._ledger
-        request.begin(Transcript(self.tokenizer, settings.prompt, settings.sampling, matcher))
+        context = settings.prompt, settings.sampling, matcher, settings.drops_first_space
+        request.begin(Transcript(self.tokenizer, *context))
 
     def _retry(self, step: Step, error: Exception) -> None:
         """Running each request of a failed step alone finds the fault."""
@@ -166,7 +167,7 @@ class Batch:
             request.scored_until, part = result.prompt_scores[row]
             request.prompt_parts.append(part)
         if row in result.exports and request.export:
-            self._num_prompt_tokens += request.prompt_length
+            self._num_prompt_tokens += request.num_input_tokens
             request.cut_short("length")
             self._finish(request, request.export(result.exports[row]))
         if row in result.searches and isinstance(request, SearchRequest):
@@ -193,7 +194,7 @@ class Batch:
     def _conclude(self, request: ActiveRequest, goes_on: bool) -> None:
         if is_first := not request.metrics.first_token_time_ns:
             request.metrics.first_token_time_ns = request.metrics.last_token_time_ns
-            self._num_prompt_tokens += request.prompt_length
+            self._num_prompt_tokens += request.num_input_tokens
         if not goes_on:
             self._finish(request)
         elif is_first and request in self._streams:

@@ -1,5 +1,6 @@
 """Beamwright as a library, with no server."""
 
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import Any, Self, cast, overload
 
+import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -15,8 +17,10 @@ from beamwright.engine.engine import Engine, Ticket
 from beamwright.engine_config import DEFAULT_MODEL, EngineConfig
 from beamwright.errors import BeamwrightError, InvalidRequestError
 from beamwright.fields import keywords_from
+from beamwright.media.audio import SAMPLING_RATE, AudioFile, check_samples, read_audio
+from beamwright.media.transcription import TranscriptionJob
 from beamwright.outbox import Outbox
-from beamwright.outputs import RequestOutput
+from beamwright.outputs import RequestOutput, Transcription
 from beamwright.request import Request
 from beamwright.sampling_config import SamplingConfig
 
@@ -66,6 +70,44 @@ class LLM:
         # A generator that was never started does not run its `finally`.
         weakref.finalize(pieces, self.engine.cancel, ticket)
         return pieces
+
+    def transcribe(
+        self,
+        audio: AudioFile | np.ndarray | Tensor | Sequence[float],
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str = "",
+        timestamps: bool = False,
+        sampling_rate: int = SAMPLING_RATE,
+        **fields: Any,
+    ) -> Transcription:
+        """`audio` is a file, or one channel of samples. Calls from several threads share steps."""
+        if (whisper := self.engine.defaults.whisper) is None:
+            raise InvalidRequestError(f"{self.engine.config.model} is not a Whisper model.")
+        if isinstance(audio, str | os.PathLike) or hasattr(audio, "read"):
+            samples = read_audio(cast(AudioFile, audio))
+        else:
+            samples = check_samples("audio", audio, sampling_rate)
+        job = TranscriptionJob(
+            whisper,
+            samples,
+            fields,
+            language=language,
+            task=task,
+            prompt=prompt,
+            timestamps=timestamps,
+        )
+        if job.is_streamed:
+            raise InvalidRequestError("stream is true, but transcribe returns once.")
+        for call in job.calls():
+            outbox, sampling = Outbox(), SamplingConfig(**call.fields)
+            request = Request(
+                prompt_token_ids=call.token_ids, sampling=sampling, features=call.features
+            )
+            for output in self._read(outbox, self.engine.submit(request, outbox.put)):
+                job.take(output)
+        return job.result()
 
     def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replaces the named weights, once earlier requests have ended and before later ones."""

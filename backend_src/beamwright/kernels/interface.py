@@ -13,6 +13,7 @@ NO_LEGAL_TOKEN = -1
 """Drawn for a row that is all minus infinity."""
 BROKEN_LOGITS = -2
 """Drawn for a row that holds NaN or plus infinity."""
+FLAT_BIASES = 16
 
 
 class Linear(Protocol):
@@ -48,6 +49,8 @@ class AttentionBatch:
     max_query_length: int
     max_context_length: int
     """An upper bound, since only the device knows the lengths."""
+    is_causal: bool = True
+    """Otherwise every query sees the whole context, which may then be shorter than the queries."""
 
 
 @dataclass(slots=True)
@@ -157,13 +160,18 @@ class ModelKernels(Protocol):
         is_chunked: bool = False,
         sinks: Tensor | None = None,
         slopes: Tensor | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention with grouped heads, as contiguous `[tokens, heads, value dim]`.
+        """Attention with grouped heads, as contiguous `[tokens, heads, value dim]`.
 
         A token sees the last `window` positions, its own included, or with `is_chunked` those
         since the last multiple of `window`. Scaled scores s become softcap * tanh(s / softcap).
-        0 turns either off. The last two are float32 `[heads]`. A sink is the score of one more
+        0 turns either off. Sinks and slopes are float32 `[heads]`. A sink is the score of one more
         key, whose value is zero. ALiBi lowers a score by its slope times the key's distance.
+
+        `biases` is contiguous float32 `[heads, 2 * r + 1]`. Column r + d is added to the score of a
+        key d positions after its query. The first `FLAT_BIASES` columns are equal, and hold for any
+        earlier key too; likewise the last. Windows and slopes need a causal batch.
         """
 
     def causal_conv(

@@ -16,7 +16,7 @@ from huggingface_hub import errors as hub_errors
 from beamwright.errors import ConfigError
 
 _LISTING_SECONDS = 10
-_SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+_SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken")
 _TRAINING_RECORDS = ("_results.json", "trainer_state.json")
 _TEMPLATE_FOLDER = "additional_chat_templates/"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -1,1 +1,1 @@
-"""Images in a prompt: reading them, and turning them into rows of a prompt table."""
+"""Images, which become rows of a prompt table, and audio, which becomes Whisper's input."""

@@ -1,4 +1,4 @@
-"""Bounds on images, each well above real use. docs/pipelines.md lists them."""
+"""Bounds on images and audio, each well above real use. docs/pipelines.md and speech.md list them."""
 
 MAX_IMAGES = 32
 MAX_URL_BYTES = 64 * 2**20
@@ -12,3 +12,6 @@ MAX_WAITING_BYTES = 4 * 2**30
 """The images of all requests that wait for the vision tower, as they were sent."""
 MAX_TABLE_BYTES = 512 * 2**20
 """Embeddings of a whole batch, whose rows are padded to the longest."""
+
+MAX_AUDIO_SECONDS = 2 * 3600
+"""Counted while a file is decoded, whatever its header says."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from beamwright.engine_config import EngineConfig
 from beamwright.models.generation_config import GenerationSettings, SamplingDefaults
+from beamwright.models.whisper import Whisper
 from beamwright.sampling_config import SamplingConfig
 from beamwright.text.tokenizer import Tokenizer
 
@@ -22,6 +23,9 @@ class CheckpointDefaults:
     forced_bos_ids: tuple[int, ...]
     forced_eos_ids: tuple[int, ...]
     sampling: SamplingDefaults
+    start_ids: tuple[int, ...] = ()
+    """What an encoder-decoder's output starts with."""
+    whisper: Whisper | None = None
 
     @classmethod
     def load(cls, config: EngineConfig, tokenizer: Tokenizer, vocab_size: int) -> Self:
@@ -39,7 +43,11 @@ class CheckpointDefaults:
             sampling = SamplingDefaults()
             written = {**settings.sampling_values(), **settings.unserved_values()}
             _name_unused(settings, written, "--generation-config auto takes the model's defaults")
+        start_ids = settings.token_ids("decoder_start_token_id")
+        start_ids = known(start_ids or settings.token_ids("bos_token_id"))[:1]
         return cls(
+            start_ids=start_ids,
+            whisper=Whisper.of(settings, tokenizer),
             end_ids=known([*settings.end_ids, tokenizer.eos_token_id]),
             bans=tuple(word for word in bans if word and max(word) < vocab_size),
             first_step_bans=known(settings.token_ids("begin_suppress_tokens")),

@@ -64,6 +64,7 @@ class GenerationSettings:
     values: Mapping[str, Any]
     end_ids: tuple[int, ...]
     """With those of config.json."""
+    model_config: Mapping[str, Any]
 
     @classmethod
     def read(cls, model: str, revision: str | None = None) -> Self:
@@ -83,7 +84,18 @@ class GenerationSettings:
             for token_id in _token_ids(f"{file} of {model}", "eos_token_id", holder or {})
         ]
         values = {key: value for key, value in values.items() if value is not None}
-        return cls(source=f"{name} of {model}", values=values, end_ids=tuple(end_ids))
+        if config.get("is_encoder_decoder") or "decoder_start_token_id" in config:
+            for key in ("decoder_start_token_id", "bos_token_id"):
+                values.setdefault(key, config.get(key))
+            if type(least := values.get("min_length")) is int:  # It counts the start token.
+                values.setdefault("min_new_tokens", max(least - 1, 0))
+                del values["min_length"]
+        source = f"{name} of {model}"
+        return cls(source=source, values=values, end_ids=tuple(end_ids), model_config=config)
+
+    @property
+    def is_whisper(self) -> bool:
+        return is_whisper(self.model_config)
 
     def token_ids(self, name: str) -> tuple[int, ...]:
         return _token_ids(self.source, name, self.values)
@@ -134,6 +146,11 @@ class GenerationSettings:
         except InvalidRequestError as error:
             raise ConfigError(f"In {self.source}, {error}") from None
         return keywords
+
+
+def is_whisper(config: Mapping[str, Any]) -> bool:
+    """A checkpoint of its decoder alone is a plain language model."""
+    return config.get("model_type") == "whisper" and config.get("is_encoder_decoder", True)
 
 
 def _read_json(model: str, revision: str | None, name: str) -> dict[str, Any] | None:

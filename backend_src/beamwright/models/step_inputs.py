@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from beamwright.kernels.interface import AttentionBatch, StateBatch
+from beamwright.scheduling.plan import Source
 
 
 @dataclass(slots=True)
@@ -29,6 +30,10 @@ class StepInputs:
     """From prompt tables: int64 indices of tokens, and the embeddings that replace theirs."""
     adapter_ids: Tensor | None = None
     """int32 `[tokens]`: each token's `Adapter.id`, or 0. None if no token has an adapter."""
+    cross_attention: AttentionBatch | None = None
+    """With an encoder. Neighbours that read one source are one sequence, so it is read once."""
+    sources: Sequence[Source] = ()
+    """With an encoder: each sequence's."""
 
     def ids_within(self, vocab_size: int) -> Tensor:
         return (

@@ -2,24 +2,38 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
 )
 from transformers import logging as transformers_logging
 
 from beamwright.errors import ConfigError
 
 _UNSERVED_SETTINGS = {
-    "is_encoder_decoder": "it is an encoder-decoder",
     "quantization_config": "its weights are quantized",
 }
-_LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_LENGTH_SETTINGS = (
+    *("max_position_embeddings", "max_seq_len"),
+    *("max_target_positions", "max_decoder_position_embeddings"),
+)
+_UNBOUNDED_ENCODER = 4096
+"""For one with no limit of its own, such as T5's. Its cost is quadratic, and comes in one step."""
+
+
+class EncoderLimits(NamedTuple):
+    longest: int
+    """Positions of its output."""
+    num_mels: int
+    """0 for one that reads tokens."""
 
 
 def check_supported(model: str, trust_remote_code: bool, revision: str | None = None) -> None:
@@ -68,6 +82,16 @@ def longest_sequence(config: Any) -> int | None:
     return next((limit for limit in limits if limit > 0), None)
 
 
+def encoder_limits(config: Any, max_seq_len: int | None) -> EncoderLimits | None:
+    if not config.is_encoder_decoder:
+        return None
+    if config.model_type == "whisper":
+        return EncoderLimits(config.max_source_positions, config.num_mel_bins)
+    own = getattr(config, "max_encoder_position_embeddings", None)
+    own = own or longest_sequence(config.get_text_config(encoder=True))
+    return EncoderLimits(min(filter(None, (own, max_seq_len)), default=_UNBOUNDED_ENCODER), 0)
+
+
 def short_rope_length(config: Any) -> int:
     """The longest sequence that takes LongRoPE's short positions, or 0 without LongRoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -80,6 +104,12 @@ def short_rope_length(config: Any) -> int:
 def auto_class_for(config: Any) -> Any:
     """A vision-language checkpoint is read by the class that wrote it."""
     remote = getattr(config, "auto_map", {})
+    if config.is_encoder_decoder:
+        if type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            return AutoModelForSeq2SeqLM
+        if config.model_type == "whisper":
+            return AutoModelForSpeechSeq2Seq
+        return AutoModelForSeq2SeqLM if "AutoModelForSeq2SeqLM" in remote else None
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
         return AutoModelForImageTextToText
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
@@ -94,4 +124,8 @@ def _find_obstacle(config: Any) -> str | None:
     for name, obstacle in _UNSERVED_SETTINGS.items():
         if getattr(config, name, None) or getattr(getattr(config, "text_config", None), name, None):
             return obstacle
-    return None if auto_class_for(config) else "it is not a causal language model"
+    if auto_class_for(config):
+        return None
+    if config.is_encoder_decoder:
+        return "its encoder reads neither text nor Whisper's audio features"
+    return "it is not a causal language model"

@@ -11,6 +11,7 @@ from beamwright.engine_config import BLOCK_SIZE
 from beamwright.outputs import RequestMetrics
 from beamwright.scheduling.block_pool import blocks_for, extend_hashes
 from beamwright.scheduling.plan import Array, Children, RowSettings
+from beamwright.scheduling.source_blocks import SourceBlocks
 
 LiveSequences = tuple[Array, Sequence[int], Array]
 """The last three fields of a `Join`."""
@@ -46,6 +47,8 @@ class Group(ABC):
         self.imported = None if is_scored else self.imported
         # A caller's keys and values cannot be verified, so no other request may come to use them.
         self.cache_salt = self.cache_salt if self.imported is None else None
+        self.source_blocks = SourceBlocks(settings.source, self.cache_salt)
+        self.num_input_tokens = settings.source.length if settings.source else self.prompt_length
         self.has_long_rope = False
         self.hash_prompt(self.prompt_length)
         self.is_search = sampling.is_beam_search and settings.max_new_tokens > 0

@@ -44,6 +44,8 @@ class Placement:
         drafts = len(settings.given_drafts)
         shared, own = count_blocks(settings, [length + drafts for length in self._lengths])
         needed = tables.spec.blocks_needed(shared, own, drafts + settings.most_drafts)
+        needed += group.source_blocks.count
+        cached += group.source_blocks.cached(tables.pool)
         needed -= len(cached) - tables.pool.count_idle(cached)
         # A block for each row to grow into spares a preemption right away.
         headroom = len(ledger.owners) + group.num_rows if ledger.owners else 0
@@ -62,6 +64,7 @@ class Placement:
         starts[0] = self.num_cached * BLOCK_SIZE
         tables.start(rows, starts // BLOCK_SIZE)
         tables.share(rows[:1], self._cached)
+        (source := group.source_blocks).take(tables.pool)
         if len(rows) > 1:
             tables.extend(rows, starts)
         if group.imported is not None:
@@ -72,4 +75,5 @@ class Placement:
         group.has_branched, slots = False, None
         if ledger.states:
             slots = ledger.states.take(rows, settings.ring_size, self._saved, int(starts[0]))
-        return Join(rows, settings, slots, group.has_long_rope, *self._live)
+        encoded = source.held, source.must_encode
+        return Join(rows, settings, slots, group.has_long_rope, *encoded, *self._live)

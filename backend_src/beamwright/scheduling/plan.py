@@ -12,12 +12,35 @@ Array = Any
 """A tensor while the worker fills a result in, and a NumPy array once it has come back."""
 
 
+class TimestampRules(NamedTuple):
+    """Whisper's ids: text comes before `end_id`, and timestamps from `first_id` on."""
+
+    end_id: int
+    first_id: int
+    last_opening_id: int
+    """The latest timestamp that a transcript may start with."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What an encoder reads, once a request: token ids, or audio features `[frames, mels]`."""
+
+    inputs: np.ndarray
+    length: int
+    """Positions of the encoder's output."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RowSettings:
     """A request's fields, resolved against the model."""
 
     sampling: SamplingConfig
     prompt: np.ndarray
+    """With an encoder, this is the decoder's."""
+    source: Source | None = None
+    drops_first_space: bool = False
+    """The output starts a text, where the model writes a space that is no part of it."""
+    timestamps: TimestampRules | None = None
     vocab_size: int
     max_new_tokens: int
     """0 for a request whose prompt is computed for another engine."""
@@ -56,6 +79,9 @@ class Join(NamedTuple):
     settings: RowSettings
     state_slots: np.ndarray | None
     has_long_rope: bool
+    source_blocks: np.ndarray
+    """Where the encoder's keys and values are, for all the rows."""
+    must_encode: bool
     generated: Sequence[Sequence[int]]
     """For each live sequence, what it wrote before a preemption."""
     indices: Sequence[int]

@@ -46,6 +46,7 @@ class Scheduler:
         if group.settings.sampling.num_sequences == 1 and not group.is_search:
             self._remember_output(group)
         self.ledger.give_up(group.rows)
+        group.source_blocks.release(self.pool)
         group.rows, group.fork = group.rows[:0], None
 
     def end_sequence(self, group: Group, row: int) -> None:
@@ -69,8 +70,9 @@ class Scheduler:
 
     def try_alone(self, groups: list[Group]) -> None:
         """After their step has failed. It may have moved their states on, so those are rebuilt."""
-        for group in groups if self.ledger.states else ():
-            self._requeue(group)
+        for group in groups:
+            if self.ledger.states or group.source_blocks.must_encode:
+                self._requeue(group)
         self._suspects.extend(groups)
 
     def switch_ropes(self, short_until: int) -> None:
@@ -105,6 +107,9 @@ class Scheduler:
                 imports.append((context_of(ledger, group), group.imported))
             group.imported = None
             step.add(group)
+            if group.source_blocks.must_encode:
+                # An encoder cannot run in chunks, so the last one may overdraw the budget.
+                step.tokens_left = max(step.tokens_left - group.num_input_tokens, 0)
         if not (len(decoding) or step.works):
             if at_prompts:
                 self.preempt()
@@ -134,6 +139,8 @@ class Scheduler:
             if ledger.decodes_until[leader := group.rows[0]]:
                 continue
             ledger.computed[work.rows] += work.counts
+            if group.source_blocks.must_encode:
+                group.source_blocks.remember(self.pool)
             if work.rows[0] == leader:
                 full = group.block_hashes[: ledger.computed[leader] // BLOCK_SIZE]
                 ledger.tables.remember(leader, full, work.starts[0] // BLOCK_SIZE)

@@ -13,8 +13,10 @@ import numpy as np
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, InvalidRequestError
 from beamwright.limits import MAX_PROMPT_BYTES
+from beamwright.text.sentencepiece_pairs import output_tokenizer
 
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_TIMESTAMP_TOKEN = re.compile(r"<\|\d+\.\d\d\|>")
 _ANCHORS = ("", "\n", "0")
 """Texts to put before a word, so that it is not tokenized as the start of a text."""
 
@@ -37,7 +39,14 @@ class Tokenizer:
         self.pretrained = pretrained
         self.eos_token_id: int | None = pretrained.eos_token_id
         self.pad_token_id: int | None = pretrained.pad_token_id
-        self._backend = pretrained.backend_tokenizer
+        self._is_fast = hasattr(pretrained, "backend_tokenizer")
+        backend = pretrained.backend_tokenizer if self._is_fast else output_tokenizer(pretrained)
+        if backend is None:
+            raise ValueError("it has no fast form.")
+        self._backend = backend
+        # Whisper's timestamps are no text, although its tokenizer does not mark them so.
+        added = backend.get_added_tokens_decoder().values()
+        backend.add_special_tokens([t.content for t in added if _TIMESTAMP_TOKEN.match(t.content)])
         self._backend.no_truncation()
         self._backend.no_padding()
         self._size: int = max(self._backend.get_vocab().values()) + 1
@@ -46,10 +55,15 @@ class Tokenizer:
             token.content: token_id for token_id, token in self._added.items() if token.special
         }
         self.special_ids = frozenset(self.special_tokens.values())
-        sample = self._backend.encode("a")
-        num_added = len(list(takewhile(lambda owner: owner is None, sample.sequence_ids)))
-        self._opening: list[int] = sample.ids[:num_added]
-        """What the tokenizer puts before a text: its BOS, or a few such tokens."""
+        self._opening = self._find_opening()
+        """What the tokenizer puts before a text: its BOS, a few such tokens, or a language's."""
+        names_language = hasattr(pretrained, "src_lang") and len(self._opening) == 1
+        marks = pretrained.special_tokens_map.values()
+        self._languages = (
+            {token_id for name, token_id in self.special_tokens.items() if name not in marks}
+            if names_language
+            else set()
+        )
 
     @classmethod
     def load(
@@ -66,11 +80,12 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises plain Exception for a damaged file.
             cause = " ".join(str(error).split())
             raise ConfigError(f"The tokenizer of {model} cannot be loaded: {cause}") from error
-        if not hasattr(pretrained, "backend_tokenizer"):
-            raise ConfigError(f"The tokenizer of {model} is not supported: it has no fast form.")
-        tokenizer = cls(pretrained)
+        try:
+            tokenizer = cls(pretrained)
+        except ValueError as error:
+            raise ConfigError(f"The tokenizer of {model} is not supported: {error}") from None
         # Given only a model's config, transformers builds a tokenizer with no vocabulary.
-        if not tokenizer.decode(tokenizer.encode("a")):
+        if not tokenizer.decode(tokenizer.encode_output("a")):
             raise ConfigError(f"{model} has no tokenizer files.")
         return tokenizer
 
@@ -78,20 +93,27 @@ class Tokenizer:
         return self._size
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            size = len(text.encode())
-        except UnicodeEncodeError:
-            raise InvalidRequestError.for_field("The prompt", text, "valid Unicode") from None
-        if size > MAX_PROMPT_BYTES:
-            raise InvalidRequestError(
-                f"The prompt has {size} bytes, but the limit is {MAX_PROMPT_BYTES}."
+        _check_size("The prompt", text)
+        if self._is_fast:
+            # Unlike `encode`, this releases the GIL, so a long prompt stalls no other thread.
+            [encoding] = self._backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
             )
-        # Unlike `encode`, this releases the GIL, so a long prompt stalls no other thread.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids, count = encoding.ids, len(self._opening)
-        if add_special_tokens and token_ids[count : 2 * count] == self._opening:
+            token_ids = encoding.ids
+        else:
+            token_ids = self.pretrained.encode(
+                text, add_special_tokens=add_special_tokens, verbose=False
+            )
+        count = len(self._opening)
+        own = token_ids[count : 2 * count]
+        if add_special_tokens and (own == self._opening or self._languages.intersection(own)):
             del token_ids[:count]  # The text brought its own.
         return token_ids
+
+    def encode_output(self, text: str) -> list[int]:
+        """As an encoder-decoder would write it."""
+        _check_size("decoder_text_input", text)
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def encode_word(self, word: str) -> list[int]:
         return self.encode_words([word])[0]
@@ -150,7 +172,7 @@ class Tokenizer:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
-        anchor = self.encode("a", False)
+        anchor = self.encode_output("a")
         start = len(self.decode(anchor))
         texts = self._backend.decode_batch(
             [[*anchor, token_id] for token_id in range(self._size)], skip_special_tokens=False
@@ -159,6 +181,12 @@ class Tokenizer:
             self._exact_bytes(token_id, text[start:], byte_of)
             for token_id, text in enumerate(texts)
         ]
+
+    def _find_opening(self) -> list[int]:
+        if not self._is_fast:
+            return list(getattr(self.pretrained, "prefix_tokens", ()))
+        sample = self._backend.encode("a")
+        return sample.ids[: len(list(takewhile(lambda owner: owner is None, sample.sequence_ids)))]
 
     def _exact_bytes(self, token_id: int, text: str, byte_of: dict[str, int]) -> bytes:
         if token_id in self.special_ids:
@@ -174,6 +202,15 @@ class Tokenizer:
         if set(name) <= byte_of.keys():
             return bytes(byte_of[character] for character in name)
         return text.encode()
+
+
+def _check_size(name: str, text: str) -> None:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise InvalidRequestError.for_field(name, text, "valid Unicode") from None
+    if size > MAX_PROMPT_BYTES:
+        raise InvalidRequestError(f"{name} has {size} bytes, but the limit is {MAX_PROMPT_BYTES}.")
 
 
 def load_tokenizer_for(config: EngineConfig) -> Tokenizer:

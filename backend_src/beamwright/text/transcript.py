@@ -33,8 +33,10 @@ class Transcript:
         prompt_token_ids: Sequence[int] | np.ndarray,
         sampling: SamplingConfig,
         matcher: "GuideMatcher | None" = None,
+        drops_first_space: bool = False,
     ) -> None:
         self.matcher = matcher
+        self._drops_space = drops_first_space
         self.num_too_early = sampling.min_tokens
         """Tokens that it must still gain before it may end."""
         self._tokenizer = tokenizer
@@ -112,6 +114,8 @@ class Transcript:
 
     def _append_answer(self, token: int | None, piece: bytes, may_stop: bool) -> bool:
         """`token` is None when the piece is only what follows the trigger within a token."""
+        if self._drops_space and piece:
+            piece, self._drops_space = piece.removeprefix(b" "), False
         new, self._unfinished = decode_piece(self._unfinished, piece)
         text = self._held + new
         string_span = self._match_strings(token, new, may_stop) if self._stop_strings else None

@@ -78,6 +78,7 @@ def plan_capacity(
     longest: int | None,
     tables: tuple[Reach, ...] = (WHOLE_CONTEXT,),
     slot_bytes: int = 0,
+    longest_source: int = 0,
 ) -> Capacity:
     """`kv_cache_tokens` counts tokens that every layer holds. A column is a block of each table."""
     column_bytes = block_bytes * len(tables)
@@ -93,7 +94,8 @@ def plan_capacity(
         columns = config.kv_cache_tokens // BLOCK_SIZE
     else:
         row_bytes = 0 if device_type == "cpu" else row_table_bytes(config, 1)
-        columns = _default_columns(config, room, column_bytes, row_bytes, len(tables), longest)
+        sizes = column_bytes, row_bytes, len(tables)
+        columns = _default_columns(config, room, *sizes, longest, longest_source)
     if columns * column_bytes > free:
         raise ConfigError(
             f"kv_cache_tokens is {columns * BLOCK_SIZE}, but the memory that {config.model} leaves "
@@ -132,10 +134,12 @@ def _default_columns(
     row_bytes: int,
     num_tables: int,
     longest: int | None,
+    longest_source: int,
 ) -> int:
     """The row table takes `row_bytes` a token of context, which is the model's or the cache's."""
     # One more a sequence, for the partial block that a beam copies.
-    most = config.max_batch_size * (blocks_for(longest) + 1) if longest else room
+    beside = blocks_for(longest_source) + 1
+    most = config.max_batch_size * (blocks_for(longest) + beside) if longest else room
     if not column_bytes:
         return most
     if_shortened = room // (column_bytes + row_bytes * BLOCK_SIZE * num_tables)

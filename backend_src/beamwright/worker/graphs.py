@@ -11,6 +11,8 @@ from torch import Tensor
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels.interface import AttentionBatch, StateBatch
 from beamwright.models.step_inputs import StepInputs
+from beamwright.scheduling.block_pool import blocks_for
+from beamwright.worker.sources import MOST_READERS
 from beamwright.worker.startup.capture import Work, record_graph
 
 Forward = Callable[[StepInputs, Tensor | None], Tensor]
@@ -38,6 +40,7 @@ class DecodeGraphs:
         vocab_size: int,
         num_tables: int = 1,
         has_long_rope: bool = False,
+        longest_source: int = 0,
     ) -> None:
         self.buckets = sorted({min(bucket, max_batch_size) for bucket in _BUCKETS})
         self.device, self.max_seq_len, self.vocab_size = device, max_seq_len, vocab_size
@@ -53,6 +56,11 @@ class DecodeGraphs:
         self._query_starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._context_lengths = torch.ones(rows, dtype=torch.int32, device=device)
         self._block_tables = torch.zeros(num_tables, rows, width, dtype=torch.int32, device=device)
+        self.longest_source = longest_source
+        self._source_starts = torch.zeros_like(self._query_starts)
+        """A source's readers are one sequence. Those that are left over have no token."""
+        self._source_lengths = torch.ones_like(self._context_lengths)
+        self._source_blocks = self._block_tables.new_zeros(rows, blocks_for(longest_source))
         self._logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=device)
         self._num_filled = 0
         self._replays: dict[tuple[int, bool], Work] = {}
@@ -63,6 +71,7 @@ class DecodeGraphs:
     def capture(self, bucket: int, has_adapters: bool) -> None:
         # A capture begins with a trial run, which must move no state on.
         self._pad_from(0)
+        self._source_starts.zero_()
         with torch.cuda.device(self.device):
             work = partial(self.run_eagerly, bucket, has_adapters)
             self._replays[bucket, has_adapters] = record_graph(self._stream, self._pool, work)
@@ -84,6 +93,12 @@ class DecodeGraphs:
             states=StateBatch(starts, self._owners[:rows], reads, writes),
             has_long_rope=None if self._has_long_rope is None else self._has_long_rope[:rows],
         )
+        if self.longest_source:
+            step.cross_attention = AttentionBatch(
+                *(self._source_starts[: rows + 1], self._source_lengths[:rows]),
+                *(self._source_blocks[:rows], MOST_READERS, self.longest_source),
+                is_causal=False,
+            )
         adapters = self._adapters[:rows] if has_adapters else None
         self._logits[:rows].copy_(self._forward(step, adapters))
 
@@ -123,6 +138,11 @@ class DecodeGraphs:
         width = math.ceil(min(step.attention[0].max_context_length, self.max_seq_len) / BLOCK_SIZE)
         for buffer, batch in zip(self._block_tables, step.attention, strict=True):
             buffer[:rows, :width].copy_(batch.block_tables[:, :width])
+        if self.longest_source and (cross := step.cross_attention):
+            count, width = len(cross.block_tables), blocks_for(cross.max_context_length)
+            self._source_starts.fill_(rows)[:count].copy_(cross.query_starts[:count])
+            self._source_lengths[:count].copy_(cross.context_lengths)
+            self._source_blocks[:count, :width].copy_(cross.block_tables[:, :width])
         if self._has_long_rope is not None:
             self._has_long_rope[:rows] = False if step.has_long_rope is None else step.has_long_rope
         if adapters is not None:

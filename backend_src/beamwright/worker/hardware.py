@@ -11,6 +11,7 @@ _CGROUP_FILES = (
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
 """Under cgroup v2 and v1: the limit, and where to read the use that cannot be reclaimed."""
+_OVERFLOW_IN_FLOAT16 = ("t5", "mt5", "umt5")
 
 
 def choose_dtype(name: str, device: torch.device, model_config: Any) -> torch.dtype:
@@ -19,6 +20,8 @@ def choose_dtype(name: str, device: torch.device, model_config: Any) -> torch.dt
     if device.type == "cpu":
         return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if model_config.model_type in _OVERFLOW_IN_FLOAT16:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
     return torch.bfloat16 if has_bfloat16 and model_config.dtype != torch.float16 else torch.float16
 
 

@@ -7,6 +7,7 @@ import torch
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
+from beamwright.models.support import EncoderLimits
 from beamwright.worker.capacity import Memory, plan_capacity, row_table_bytes
 from beamwright.worker.card_sharing import CardTurn
 from beamwright.worker.devices import choose_device, require_kernel_support
@@ -54,6 +55,11 @@ def _prepare(config: EngineConfig, device: torch.device) -> list[PreparedModel]:
     if config.draft_model:
         own = replace(config, model=config.draft_model, revision=None, loras={}, max_seq_len=None)
         models.append(PreparedModel(own, device, served.layout.tables))
+        if not _reads_alike(served.encoder, models[1].encoder):
+            raise ConfigError(
+                f"draft_model {config.draft_model} cannot read the inputs of {config.model}. "
+                "If one has an encoder, both need one, for the same kind and length of input."
+            )
     for model in models:
         if model.obstacle and config.num_draft_tokens:
             raise ConfigError(
@@ -61,6 +67,12 @@ def _prepare(config: EngineConfig, device: torch.device) -> list[PreparedModel]:
                 "the fallback, where drafts would save no time."
             )
     return models
+
+
+def _reads_alike(served: EncoderLimits | None, draft: EncoderLimits | None) -> bool:
+    if served is None or draft is None:
+        return served is draft
+    return served.num_mels == draft.num_mels and served.longest <= draft.longest
 
 
 def _start(config: EngineConfig, models: list[PreparedModel], memory: Memory) -> list[ModelRunner]:
@@ -72,6 +84,7 @@ def _start(config: EngineConfig, models: list[PreparedModel], memory: Memory) ->
         longest=models[0].longest,
         tables=models[0].layout.tables,
         slot_bytes=sum(model.slot_bytes for model in models),
+        longest_source=models[0].encoder.longest if models[0].encoder else 0,
     )
     runners = [ModelRunner(model, capacity.for_length(model.longest)) for model in models]
     for runner in runners:

@@ -15,12 +15,15 @@ from beamwright.models.caches.layers import Layers
 from beamwright.models.caches.layout import CacheLayout
 from beamwright.models.caches.paged import PagedCache
 from beamwright.models.families.replacing import install_replacements
+from beamwright.models.families.stacks import stacks_of
 from beamwright.models.lora.store import AdapterStore
 from beamwright.models.networks import Network, fused
+from beamwright.models.networks.encoder_decoder import EncoderDecoderNetwork, layers_of
 from beamwright.models.networks.fallback import MODES, FallbackNetwork, OwnCaches, block_bytes_of
 from beamwright.models.networks.paged import PagedNetwork
 from beamwright.models.networks.survey import survey_layers
 from beamwright.models.support import (
+    encoder_limits,
     failures_as,
     longest_sequence,
     one_line,
@@ -50,8 +53,11 @@ class PreparedModel:
         model_config = read_supported_config(
             config.model, config.trust_remote_code, config.revision
         )
-        text_config = model_config.get_text_config()
+        text_config = model_config.get_text_config(decoder=model_config.is_encoder_decoder or None)
+        self.encoder = encoder_limits(model_config, config.max_seq_len)
         self.longest = check_length(config, longest_sequence(text_config))
+        if self.encoder and not self.longest:
+            self.longest = self.encoder.longest
         self.short_rope_until = short_rope_length(text_config)
         self.dtype = choose_dtype(config.dtype, self.device, model_config)
         self.kernels = load_kernels(self.device, config.kernels)
@@ -63,6 +69,7 @@ class PreparedModel:
         """Why it takes the fallback."""
         with failures_as(f"Cannot serve {config.model} ({model_config.model_type})"):
             self.vocab_size, self.hidden_size = self._module.get_input_embeddings().weight.shape
+            self.input_vocab_size = self.vocab_size
             self._prepare(loaded)
         self.adapters = AdapterStore(config, loaded, self.weights.parts, self.device)
 
@@ -71,8 +78,9 @@ class PreparedModel:
         model = loaded.module
         install_replacements(model)
         self._survey()
-        probe = None if is_tested(model) and not self.obstacle else Probe(model, self.vocab_size)
-        if not probe and fused.can_fuse(model, self.layers):
+        is_trusted = (self.encoder or is_tested(model)) and not self.obstacle
+        probe = None if is_trusted else Probe(model, self.vocab_size)
+        if not (probe or self.encoder) and fused.can_fuse(model, self.layers):
             self.path = "fused"
         merges = fused.MERGES if self.path == "fused" else {}
         self.weights = Weights(loaded, self.kernels, merges, is_paged=not self.obstacle)
@@ -93,7 +101,11 @@ class PreparedModel:
         layers, step = Layers(), blank_step([2], 1, self.device)
         step.slots, step.logit_rows = [step.positions], step.positions
         try:
-            layers, self.vocab_size = survey_layers(self._module, self.vocab_size, step)
+            if self.encoder:
+                self.vocab_size = len(self._module.get_output_embeddings().weight)
+                layers = layers_of(stacks_of(self._module))
+            else:
+                layers, self.vocab_size = survey_layers(self._module, self.vocab_size, step)
         except Exception as error:
             self.obstacle = one_line(error)
         self._lay_out(layers)
@@ -121,14 +133,15 @@ class PreparedModel:
         )
 
     def _shape(self) -> ModelShape:
-        config = self._module.config.get_text_config()
         return ModelShape(
             layers=self.layers,
             experts=tuple(tuple(each.shape) for each in self.weights.experts.values()),
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             dtype=self.dtype,
-            gated_width=config.intermediate_size if self.path == "fused" else None,
+            gated_width=self._module.config.get_text_config().intermediate_size
+            if self.path == "fused"
+            else None,
         )
 
     def new_cache(self, num_blocks: int, num_slots: int) -> Cache:
@@ -140,6 +153,8 @@ class PreparedModel:
     def new_network(self, max_seq_len: int) -> Network:
         if self.path == "fallback":
             return FallbackNetwork(self._module, self.vocab_size, self._mode)
+        if self.encoder:
+            return EncoderDecoderNetwork(stacks_of(self._module), self.kernels)
         parts = self._module, self.kernels, self.vocab_size
         return (
             fused.FusedNetwork(*parts, max_seq_len)

@@ -14,6 +14,7 @@ from beamwright.models.step_inputs import StepInputs
 from beamwright.scheduling.block_pool import blocks_for
 from beamwright.scheduling.cache_spec import CacheSpec
 from beamwright.scheduling.plan import Children, Join, RowSettings
+from beamwright.worker.sources import cross_attention_batch
 
 
 class RowTable:
@@ -32,6 +33,7 @@ class RowTable:
         self.granted_slots: dict[int, list[int]] = {}
         self.beam_scores = torch.zeros(size, dtype=torch.float64, device=device)
         self.settings: dict[int, RowSettings] = {}
+        self.source_blocks: dict[int, np.ndarray] = {}
         self.fellows: dict[int, np.ndarray] = {}
         """All of a request's rows, by its first."""
         self.seeds, self.adapter_ids, self.most_drafts = np.zeros((3, size), np.int64)
@@ -62,6 +64,8 @@ class RowTable:
         self.beam_scores[rows[: len(join.beam_scores)]] = self.upload(join.beam_scores, np.float64)
         self.fellows[int(join.rows[0])] = join.rows
         self.settings.update(dict.fromkeys(join.rows.tolist(), settings))
+        if settings.source:
+            self.source_blocks.update(dict.fromkeys(join.rows.tolist(), join.source_blocks))
         self.adapter_ids[join.rows] = settings.adapter_id
         self.most_drafts[join.rows] = settings.most_drafts
         for row, index in zip(join.rows, join.indices, strict=False):
@@ -123,6 +127,13 @@ class Packing:
         adapter_ids, ropes = table.adapter_ids[owners], table.ropes[owners]
         self._adapter_ids = table.upload(adapter_ids, np.int32) if adapter_ids.any() else None
         self._has_long_rope = table.upload(ropes > 1, np.bool_) if ropes.any() else None
+        self._sources, self._cross_attention = [], None
+        if table.source_blocks:
+            self._sources = [each for row in rows if (each := table.settings[row].source)]
+            blocks = [table.source_blocks[row] for row in rows]
+            self._cross_attention = cross_attention_batch(
+                self._sources, blocks, starts, table.device
+            )
         if table.has_states:
             sizes = table.ring_sizes[rows]
             self._ring_sizes = table.upload(sizes)
@@ -146,6 +157,8 @@ class Packing:
             states=self._states(starts, positions) if table.has_states else None,
             has_long_rope=self._has_long_rope,
             adapter_ids=self._adapter_ids,
+            cross_attention=self._cross_attention,
+            sources=self._sources,
         )
 
     def _states(self, starts: Tensor, positions: Tensor) -> StateBatch:

@@ -1,11 +1,13 @@
 """Runs steps through one model and its cache."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from beamwright.models.conditioning import Conditioning, make_conditioning
+from beamwright.models.networks.encoder_decoder import EncoderDecoderNetwork
 from beamwright.models.step_inputs import StepInputs
 from beamwright.models.weights.projections import applying
 from beamwright.sampling_config import SamplingConfig
@@ -30,8 +32,7 @@ class ModelRunner:
     @torch.inference_mode()
     def forward(self, step: StepInputs) -> Tensor:
         """Float32 logits, a row for each of `step.logit_rows`: the caller's until the next call."""
-        ids = step.adapter_ids
-        adapters = None if ids is None else self.model.adapters.directory.addresses_of(ids)
+        adapters = self._adapters_of(step)
         if self.graphs and self.graphs.covers(step):
             return self.graphs.replay(step, adapters)
         return self.run_eagerly(step, adapters)
@@ -43,7 +44,19 @@ class ModelRunner:
         with applying(adapters):
             return self.network(step, self.cache)
 
+    @torch.inference_mode()
+    def encode(self, step: StepInputs) -> None:
+        """The fallback runs its encoder by itself, with a request's first tokens."""
+        if isinstance(self.network, EncoderDecoderNetwork):
+            adapters = self._adapters_of(step)
+            with nullcontext() if adapters is None else applying(adapters):
+                self.network.encode(step, self.cache)
+
     def conditioning_for(self, sampling: SamplingConfig) -> Conditioning | None:
         """Checks a request's LoRA and prompt table fields. None stands for the base model."""
         adapter = self.model.adapters.adapter_for(sampling)
         return make_conditioning(sampling, adapter, self.model.hidden_size)
+
+    def _adapters_of(self, step: StepInputs) -> Tensor | None:
+        ids = step.adapter_ids
+        return None if ids is None else self.model.adapters.directory.addresses_of(ids)

@@ -10,11 +10,13 @@ from beamwright.decoding.batch import Contexts
 from beamwright.decoding.observations import score_prompt
 from beamwright.engine_config import BLOCK_SIZE, EngineConfig
 from beamwright.kernels.transfers import Download
-from beamwright.scheduling.plan import Children, Masks, StepPlan, StepResult
+from beamwright.scheduling.plan import Children, Join, Masks, RowSettings, StepPlan, StepResult
 from beamwright.worker.drafter import Drafter
 from beamwright.worker.layout import Layout, layout_key
 from beamwright.worker.loading import load_runners
 from beamwright.worker.rows import RowTable
+from beamwright.worker.runner import ModelRunner
+from beamwright.worker.sources import encoder_step
 from beamwright.worker.startup.decoding_warm_up import warm_up_decoding
 from beamwright.worker.startup.user_processors import load_user_processors
 
@@ -30,6 +32,7 @@ class Worker:
         sizes = self.runner.spec, config.max_batch_size, self.runner.max_seq_len
         self.table = RowTable(*sizes, self.runner.device)
         self._caches = [each.cache for each in (self.runner, draft_runner) if each]
+        self._draft_runner = draft_runner
         self._drafter = Drafter(draft_runner, self.table, self.runner.vocab_size)
         warm_up_decoding(self.runner.kernels, self.runner.vocab_size, self.runner.device)
         self._layout: Layout | None = None
@@ -46,6 +49,11 @@ class Worker:
             or plan.state_copies
         ):
             self._update_rows(plan)
+            if fresh := [join for join in plan.joins if join.must_encode]:
+                self._encode(runner, fresh)
+                speculating = [join for join in fresh if join.settings.most_drafts]
+                if speculating and self._draft_runner:
+                    self._encode(self._draft_runner, speculating)
         layout = self._layout
         if layout is None or layout.key != layout_key(plan):
             layout = self._layout = Layout(plan, table, runner.kernels, self._user_processors)
@@ -108,12 +116,34 @@ class Worker:
                 cache.copy_states(table.upload(plan.state_copies))
         self.is_intact = True
 
+    def _encode(self, runner: ModelRunner, joins: list[Join]) -> None:
+        settings = [join.settings for join in joins]
+        sources = [each.source for each in settings if each.source]
+        step = encoder_step(sources, [join.source_blocks for join in joins], runner.device)
+        lengths, given = np.array([source.length for source in sources]), []
+        if runner is self.runner:
+            if any(adapter_ids := [each.adapter_id for each in settings]):
+                step.adapter_ids = self.table.upload(np.repeat(adapter_ids, lengths), np.int32)
+            for each, source, stop in zip(settings, sources, lengths.cumsum(), strict=True):
+                given += self._rows_of_table(each, source.inputs, stop - source.length)
+            step.given_embeddings = given
+        else:
+            step.token_ids = step.token_ids.clamp(max=runner.vocab_size - 1)
+        runner.encode(step)
+
     def _given_embeddings(self, plan: StepPlan, layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
         for entry, first, settings in layout.with_tables:
-            ids = settings.prompt[plan.starts[entry] :][: plan.counts[entry]] - settings.vocab_size
-            if len(virtual := (ids >= 0).nonzero()[0]):
-                embeddings = settings.sampling.prompt_embedding_table[ids[virtual]]
-                yield self.table.upload(first + virtual), self.table.upload(embeddings, np.float32)
+            token_ids = settings.prompt[plan.starts[entry] :][: plan.counts[entry]]
+            yield from self._rows_of_table(settings, token_ids, first)
+
+    def _rows_of_table(
+        self, settings: RowSettings, token_ids: np.ndarray, first: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """For tokens that stand in a step from `first` on."""
+        rows, ids = settings.sampling.prompt_embedding_table, token_ids - settings.vocab_size
+        if rows is not None and len(virtual := (ids >= 0).nonzero()[0]):
+            embeddings = self.table.upload(rows[ids[virtual]], np.float32)
+            yield self.table.upload(first + virtual), embeddings
 
     def _score_prompts(self, plan: StepPlan, logits: Tensor, result: StepResult) -> None:
         for entry, start, stop in plan.prompt_scores:

@@ -23,8 +23,8 @@ from beamwright.errors import (
 if TYPE_CHECKING:
     from xgrammar import GrammarCompiler
 
-Source = tuple[str, str]
-"""A guide's type and text."""
+Source = tuple[str, str, bool]
+"""A guide's type and text, and whether a space goes before it."""
 T = TypeVar("T")
 
 _QUICK_SECONDS = 1.0
@@ -109,7 +109,7 @@ class GrammarCache:
 
     def _run(self, job: _Job, seconds: float) -> None:
         try:
-            grammar = self._sandbox.convert(*job.source, seconds, lambda: self._is_wanted(job))
+            grammar = self._sandbox.convert(job.source, seconds, lambda: self._is_wanted(job))
             if grammar is not None:
                 self._settle(job, self._compile(job.source, grammar))
             elif seconds < limits.MAX_COMPILE_SECONDS and self._is_wanted(job):
@@ -138,7 +138,7 @@ class GrammarCache:
 
     def _trim(self) -> None:
         """Sizes are taken afresh, since an automaton grows as it is used."""
-        sizes = [len(text) + each.memory_size_bytes for (_, text), each in self._ready.items()]
+        sizes = [len(text) + each.memory_size_bytes for (_, text, _), each in self._ready.items()]
         total = sum(sizes)
         for size in sizes:
             if total > limits.MAX_CACHE_BYTES:

@@ -21,6 +21,8 @@ _COUNTED_CHARACTER = r"([^\"\\\r\n])"
 _COUNTED_JSON_CHARACTER = r"([^\0-\x1f\"\\])"
 _MISPRINTED = re.compile(r"\[\\(\^|x5[eE]|u005[eE])|\"[^\"\[\n]*\\(0|x00|u0000)")
 """xgrammar prints a class that starts with a caret as negated, and cuts a string at a NUL."""
+_EBNF_WORD = re.compile(r'"(\\.|[^"\\])*"|\[(\\.|[^\]\\])*\]|#.*|[\w.-]+')
+"""A string, a class, a comment or a name."""
 _NO_VALUE = (
     "it allows no value: type, enum, const, minimum, maximum, pattern, required or a count "
     "contradicts another keyword, or a required property holds itself"
@@ -33,16 +35,22 @@ def new_compiler(pieces: list[bytes]) -> xgrammar.GrammarCompiler:
     return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
 
 
-def convert(guide_type: str, guide: str) -> Grammar:
+def convert(guide_type: str, guide: str, after_space: bool = False) -> Grammar:
+    def opened(structure: Any) -> Any:
+        space = {"type": "const_string", "value": " "}
+        return {"type": "sequence", "elements": [space, structure]} if after_space else structure
+
     match guide_type:
         case "ebnf_grammar":
-            printed = str(xgrammar.Grammar.from_ebnf(guide))
-            return Grammar(guide, None if _MISPRINTED.search(guide) else _automaton_of(printed))
+            own = _after_space(guide) if after_space else guide
+            printed = str(xgrammar.Grammar.from_ebnf(own))
+            return Grammar(own, None if _MISPRINTED.search(guide) else _automaton_of(printed))
         case "regex":
             ebnf = str(xgrammar.Grammar.from_regex(portable_regex(guide)))
+            ebnf = _after_space(ebnf) if after_space else ebnf
             return Grammar(ebnf, _automaton_of(ebnf))
         case "choice":  # Its masks are never slow.
-            return Grammar(_ebnf_of(_choice_format(_parse_json(guide))), None)
+            return Grammar(_ebnf_of(opened(_choice_format(_parse_json(guide)))), None)
         case "structural_tag":
             structure = _tag_format(_parse_json(guide))
         case "json_schema":
@@ -50,9 +58,18 @@ def convert(guide_type: str, guide: str) -> Grammar:
         case _:
             structure = {"type": "json_schema", "json_schema": _ANY_JSON}
     try:
-        return _Tag(only_xgrammar=False).convert(structure)
+        return _Tag(only_xgrammar=False).convert(opened(structure))
     except UnreadableError:
-        return _Tag(only_xgrammar=True).convert(structure)
+        return _Tag(only_xgrammar=True).convert(opened(structure))
+
+
+def _after_space(ebnf: str) -> str:
+    """Renames the root in the text, since xgrammar's `concat` could only be printed."""
+    xgrammar.Grammar.from_ebnf(ebnf)  # An error should name the guide's own lines.
+    renamed = _EBNF_WORD.sub(
+        lambda found: "beamwright_root" if found[0] == "root" else found[0], ebnf
+    )
+    return f'root ::= " " beamwright_root\n{renamed}'
 
 
 def _automaton_of(ebnf: str) -> Automaton | None:

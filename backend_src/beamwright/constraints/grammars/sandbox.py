@@ -30,7 +30,7 @@ class Sandbox:
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def convert(
-        self, guide_type: str, guide: str, seconds: float, is_wanted: Callable[[], bool]
+        self, source: tuple[str, str, bool], seconds: float, is_wanted: Callable[[], bool]
     ) -> Grammar | None:
         """The guide, whose EBNF has compiled. None if the trial died or is no longer wanted."""
         if not is_wanted():
@@ -38,7 +38,7 @@ class Sandbox:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         with self._start_trial() as trial:  # Closing the connection ends the trial.
             try:
-                trial.send((guide_type, guide, seconds))
+                trial.send((source, seconds))
                 while not trial.poll(_POLL_SECONDS):
                     if not is_wanted() or time.monotonic() > deadline:
                         return None

@@ -56,12 +56,12 @@ def _run_trial(
     def work() -> None:
         try:
             with open(connection.fileno(), "wb", closefd=False) as stream:
-                pickle.dump(_try_guide(guide_type, guide, compiler, trie), stream)
+                pickle.dump(_try_guide(source, compiler, trie), stream)
         finally:
             os._exit(0)
 
     try:
-        guide_type, guide, seconds = connection.recv()
+        source, seconds = connection.recv()
         _limit_resources(seconds)
         threading.stack_size(_STACK_BYTES)
         threading.Thread(target=work).start()
@@ -80,13 +80,13 @@ def _limit_resources(seconds: float) -> None:
 
 
 def _try_guide(
-    guide_type: str, guide: str, compiler: xgrammar.GrammarCompiler, trie: TokenTrie
+    source: tuple[str, str, bool], compiler: xgrammar.GrammarCompiler, trie: TokenTrie
 ) -> Grammar | InvalidRequestError | None:
     # Where xgrammar drops a part of a guide, it says so only on the standard error stream.
-    log = os.memfd_create("log")
+    log, guide_type = os.memfd_create("log"), source[0]
     os.dup2(log, 2)
     try:
-        grammar = convert(guide_type, guide)
+        grammar = convert(*source)
         if automaton := grammar.automaton:
             automaton.trie = trie
             if guide_type in JSON_GUIDE_TYPES:

@@ -9,10 +9,14 @@ from beamwright.decoding.processors.min_tokens import MinTokens
 from beamwright.decoding.processors.no_repeat import NoRepeat
 from beamwright.decoding.processors.penalties import Penalties
 from beamwright.decoding.processors.position_rules import PositionRules
+from beamwright.decoding.processors.timestamps import Timestamps
 from beamwright.decoding.processors.user import UserProcessors
 
 PROCESSORS: tuple[type[Processor], ...]
-PROCESSORS = Bias, Penalties, UserProcessors, BadWords, NoRepeat, MinTokens, PositionRules, Grammar
+PROCESSORS = (
+    *(Bias, Penalties, UserProcessors, BadWords, NoRepeat, MinTokens),
+    *(PositionRules, Timestamps, Grammar),
+)
 """In the order in which they act."""
 
 

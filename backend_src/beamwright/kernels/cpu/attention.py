@@ -55,6 +55,8 @@ class _Settings(NamedTuple):
     is_chunked: int
     scale: float
     softcap: float
+    is_causal: int
+    bias_width: int
 
 
 class _Scratch(NamedTuple):
@@ -85,6 +87,7 @@ def paged_attention(
     is_chunked: bool = False,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, head_dim = query.shape
     output = torch.empty(tokens, heads, value_cache.shape[3], dtype=query.dtype)
@@ -92,7 +95,8 @@ def paged_attention(
         query.numel() * batch.max_context_length,
         *(query, heads * head_dim, heads, *cache_arguments(key_cache, value_cache)),
         *(batch.query_starts, batch.context_lengths, batch.block_tables, *batch.block_tables.shape),
-        *(scale, window, softcap, is_chunked, sinks, slopes, output),
+        *(scale, window, softcap, is_chunked, sinks, slopes, batch.is_causal),
+        *(biases, 0 if biases is None else biases.shape[1], output),
     )
     return output
 
@@ -127,6 +131,9 @@ def attention_kernel(
     is_chunked: int,
     sinks: Floats,
     slopes: Floats,
+    is_causal: int,
+    biases: Floats,
+    bias_width: int,
     output: Values,
 ) -> None:
     group = heads // kv_heads
@@ -142,6 +149,8 @@ def attention_kernel(
         is_chunked,
         scale,
         softcap,
+        is_causal,
+        bias_width,
     )
     scratch = _Scratch(
         local_like(query, _JOB_ROWS * padded),
@@ -175,7 +184,8 @@ def attention_kernel(
                 onward, next_head = divmod(head + parts, kv_heads)
                 next_table = block_tables + min(sequence + onward, sequences - 1) * table_width
                 following = next_table, (next_head - head) * head_size
-                _attend(scratch, settings, cache, following, first + (length - stop) * group, rows)
+                own = first + (length - stop) * group, rows, biases + head * group * bias_width
+                _attend(scratch, settings, cache, following, own, length)
                 results = output + head * group * value_dim
                 _finish(scratch, settings, results, heads * value_dim, first, rows)
 
@@ -191,6 +201,11 @@ def _oldest_seen(settings: _Settings, position: int) -> int:
     if settings.is_chunked:
         return position - position % settings.window
     return max(position + 1 - settings.window, 0)
+
+
+@helper
+def _end_seen(settings: _Settings, position: int, length: int) -> int:
+    return position + 1 if settings.is_causal else length
 
 
 @helper
@@ -224,12 +239,14 @@ def _finish(
 
 @helper
 def _attend(
-    scratch: _Scratch, settings: _Settings, cache: Any, following: Any, first: int, rows: int
+    scratch: _Scratch, settings: _Settings, cache: Any, following: Any, job: Any, length: int
 ) -> None:
     """The query in row r stands at position (first + r) // group."""
+    first, rows, biases = job
     (keys, values, table, stride), (next_table, next_offset) = cache, following
     group, padded, line = settings.group, settings.padded, _CHUNK * per_word(keys)
-    oldest, end = _oldest_seen(settings, first // group), (first + rows - 1) // group + 1
+    oldest = _oldest_seen(settings, first // group)
+    end = _end_seen(settings, (first + rows - 1) // group, length)
     blocks, width = -(-end // BLOCK_SIZE), settings.padded_value
     for chunk in range(oldest - oldest % _CHUNK, end, _CHUNK):
         unseen = max(oldest - chunk, 0)
@@ -243,7 +260,9 @@ def _attend(
             _unpack_block(scratch, settings, keys + block, values + block, ahead - block, at)
         for row in range(0, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - row)
-            seen = min((first + row + count - 1) // group + 1 - chunk, _CHUNK)
+            seen = min(
+                _end_seen(settings, (first + row + count - 1) // group, length) - chunk, _CHUNK
+            )
             if seen <= unseen:
                 continue
             for at in range(0, seen, PANEL):
@@ -252,9 +271,12 @@ def _attend(
                 scores, depth = (scratch.scores + at, _CHUNK), padded // per_word(keys)
                 multiply_tile(count, depth, left, right, (scratch.zeros, 0), scores, None)
             for member in range(count):
-                position = (first + row + member) // group
-                span = _oldest_seen(settings, position) - chunk, position + 1 - chunk
-                _weigh(scratch, settings, scratch.scores + member * _CHUNK, row + member, span)
+                position, head = divmod(first + row + member, group)
+                visible = _end_seen(settings, position, length) - chunk
+                span = _oldest_seen(settings, position) - chunk, visible
+                bias = biases + head * settings.bias_width, chunk - position
+                own = scratch.scores + member * _CHUNK
+                _weigh(scratch, settings, own, row + member, span, bias)
             for at in range(0, width, PANEL):
                 weights = scratch.scores + unseen, _CHUNK
                 contents = scratch.values + unseen * width + at, width
@@ -288,8 +310,11 @@ def _unpack_block(
 
 
 @helper
-def _weigh(scratch: _Scratch, settings: _Settings, scores: Floats, row: int, span: Any) -> None:
-    """Turns a row's scores into weights. It sees that span of the chunk, which ends with itself."""
+def _weigh(
+    scratch: _Scratch, settings: _Settings, scores: Floats, row: int, span: Any, bias: Any
+) -> None:
+    """Turns a row's scores into weights. It sees that span of the chunk."""
+    biases, first_distance = bias
     (oldest, visible), peaks = span, spread(scratch.peaks[row])
     for at in range(0, _CHUNK, LANES):
         scaled = load(scores + at, LANES) * settings.scale
@@ -298,6 +323,9 @@ def _weigh(scratch: _Scratch, settings: _Settings, scores: Floats, row: int, spa
             scaled = (growth - 1) / (growth + 1) * settings.softcap
         if scratch.slopes[row]:
             scaled += (to_floats(count_from(at + 1)) - visible) * scratch.slopes[row]
+        if settings.bias_width:
+            column = settings.bias_width // 2 + first_distance + at
+            scaled += load(biases + min(max(column, 0), settings.bias_width - LANES), LANES)
         if at + LANES > visible or at < oldest:
             shown = lanes_below(visible - at) & ~lanes_below(oldest - at)
             scaled = select(shown, scaled, -math.inf)

@@ -97,7 +97,7 @@ class LayerStack:
         yield rotate_kernel, (_WIDE, _TOKENS, *sizes, _POSITIONS, self._cos_sin, slots, *caches[:3])
         queries = _WIDE, layer.qkv.out_features, sizes[0]
         batch = _STARTS, _LENGTHS, blocks, _SEQUENCES, _WIDTH
-        options = layer.scale, layer.window, layer.softcap, False, None, None
+        options = layer.scale, layer.window, layer.softcap, False, None, None, True, None, 0
         yield attention_kernel, (*queries, *caches, *batch, *options, _NARROW)
         yield from _project(layer, layer.output, _NARROW, _HIDDEN)
 

@@ -29,6 +29,7 @@ def paged_attention(
     is_chunked: bool = False,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, head_dim = query.shape
     _, kv_heads, block_size, value_dim = value_cache.shape
@@ -45,7 +46,9 @@ def paged_attention(
             (plan.tiles, kv_heads, plan.splits),
             *(query, key_cache, value_cache, output, partials, log_sums, starts, lengths, tables),
             *(*tables.shape, *query.stride()[:2], float(scale), window),
-            *(plan.least_span, plan.decode_tokens, key_cache.stride(0), sinks, slopes),
+            *(plan.least_span, plan.decode_tokens, key_cache.stride(0), sinks, slopes, biases),
+            BIAS_REACH=0 if biases is None else biases.shape[1] // 2,
+            IS_CAUSAL=batch.is_causal,
             SOFTCAP=float(softcap),
             IS_CHUNKED=is_chunked,
             GROUP=heads // kv_heads,
@@ -96,6 +99,9 @@ def _attend(
     block_stride: tl.tensor,
     sinks: tl.tensor,
     slopes: tl.tensor,
+    biases: tl.tensor,
+    BIAS_REACH: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
     SOFTCAP: tl.constexpr,
     IS_CHUNKED: tl.constexpr,
     GROUP: tl.constexpr,
@@ -131,7 +137,9 @@ def _attend(
     positions = (cached + rows // GROUP)[:, None]
     reach = positions % window + 1 if IS_CHUNKED else window
     start = _oldest_seen(cached + first_row // GROUP, window, IS_CHUNKED)
-    stop = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, query_length)
+    stop = cached + query_length
+    if IS_CAUSAL:
+        stop = tl.minimum(cached + (first_row + ROWS - 1) // GROUP + 1, stop)
     start, stop = _own_split(start, stop, least_span, KEYS)
     table = block_tables + sequence.to(tl.int64) * table_width
     key_cache += kv_head * BLOCK_SIZE * HEAD_DIM
@@ -147,10 +155,10 @@ def _attend(
         total = has_sink.to(tl.float32)
     # Most of a prompt's keys are seen by every row of the tile, and need no mask.
     clear_start, clear = stop, 0
-    if not IS_DECODE and TAIL_DIM == 0 and slopes is None:
+    if not IS_DECODE and TAIL_DIM == 0 and slopes is None and biases is None:
         oldest_of_last = _oldest_seen(cached + (first_row + ROWS - 1) // GROUP, window, IS_CHUNKED)
         clear_start = start + tl.cdiv(tl.maximum(oldest_of_last - start, 0), KEYS) * KEYS
-        clear_stop = tl.minimum(cached + first_row // GROUP + 1, stop)
+        clear_stop = tl.minimum(cached + first_row // GROUP + 1, stop) if IS_CAUSAL else stop
         clear = tl.maximum(clear_stop - clear_start, 0) // KEYS * KEYS
         for first_key in range(clear_start, clear_start + clear, KEYS):
             keys = first_key + tl.arange(0, KEYS)
@@ -172,8 +180,15 @@ def _attend(
         distances = positions - keys[None, :]
         if slopes is not None:
             scores -= tl.load(slopes + heads)[:, None] * (LOG2_E / unit) * distances
-        # As unsigned, the distance to a later key is past any window.
-        seen = distances.to(tl.uint32, bitcast=True) < reach.to(tl.uint32)
+        if biases is not None:
+            columns = tl.minimum(tl.maximum(BIAS_REACH - distances, 0), 2 * BIAS_REACH)
+            own = biases + heads.to(tl.int32)[:, None] * (2 * BIAS_REACH + 1)
+            scores += tl.load(own + columns) * (LOG2_E / unit)
+        if IS_CAUSAL:
+            # As unsigned, the distance to a later key is past any window.
+            seen = distances.to(tl.uint32, bitcast=True) < reach.to(tl.uint32)
+        else:
+            seen = (keys < stop)[None, :]
         scores = tl.where(seen, scores, float("-inf"))
         largest, total, mixed = _absorb(scores, unit, value_tile, largest, total, mixed)
 

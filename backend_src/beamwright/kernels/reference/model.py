@@ -37,6 +37,7 @@ def paged_attention(
     is_chunked: bool = False,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     output = query.new_empty(*query.shape[:2], value_cache.shape[3])
     group_size = query.shape[1] // key_cache.shape[1]
@@ -52,9 +53,12 @@ def paged_attention(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         positions = torch.arange(length, device=query.device)
-        distance = positions[length - (stop - start) :, None] - positions
+        distance = torch.arange(length - (stop - start), length).to(positions)[:, None] - positions
         reach = distance[:, :1] % window + 1 if is_chunked else window or length
-        hidden = (distance < 0) | (distance >= reach)
+        hidden = ((distance < 0) | (distance >= reach)) & batch.is_causal
+        if biases is not None:
+            middle = biases.shape[1] // 2
+            scores = scores + biases[:, middle - distance.clamp(-middle, middle)]
         if slopes is not None:
             scores = scores - slopes[:, None, None] * distance
         scores = scores.masked_fill(hidden, -torch.inf)

@@ -19,6 +19,9 @@ class AttentionLayer:
     softcap: float = 0.0
     has_sinks: bool = False
     has_slopes: bool = False
+    num_biases: int = 0
+    """For each head, by distance."""
+    has_cross_attention: bool = False
     is_latent: bool = False
     """A value is the start of its key, and is not kept apart."""
     source: int | None = None

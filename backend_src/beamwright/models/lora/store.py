@@ -31,6 +31,7 @@ class AdapterStore:
         self.directory = AdapterDirectory(device)
         self._parts = make_adaptable(parts)
         self._layout = WireLayout(self._parts)
+        self._has_encoder = loaded.module.config.is_encoder_decoder
         self._sent = _TaskCache(config.lora_cache_bytes)
         self._named = {}
         for name, source in config.loras.items():
@@ -58,6 +59,11 @@ class AdapterStore:
         if task_id is None or weights is None or config is None:
             raise InvalidRequestError(
                 "To send an adapter, give all of lora_task_id, lora_weights and lora_config."
+            )
+        if self._has_encoder:
+            raise InvalidRequestError(
+                "lora_weights cannot tell an encoder's layers from a decoder's. "
+                "Start the server with --lora, and give lora_name."
             )
         try:
             adapter = Adapter(self._layout.read(weights, config), self._parts, self.directory)

@@ -13,6 +13,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from beamwright.models.networks.hooks import TokenHooks
 from beamwright.models.networks.paged import set_attention
 from beamwright.models.step_inputs import StepInputs
 from beamwright.models.weights.projections import applying, step_adapters
+from beamwright.scheduling.plan import Source
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -45,6 +47,13 @@ class _Sequence:
     """Positions, and their rows of a prompt table."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """What `generate` carries from one call to the next, the cache above all."""
+    source: Source | None = None
+
+    def fork(self) -> "_Sequence":
+        """What comes from an encoder never changes, so it is shared."""
+        crossing = (getattr(e, "cross_attention_cache", None) for e in self.arguments.values())
+        shared = self.source, self.arguments.get("encoder_outputs"), *crossing
+        return copy.deepcopy(self, {id(each): each for each in shared})
 
 
 class OwnCaches:
@@ -59,7 +68,7 @@ class OwnCaches:
     def copy_states(self, copies: Tensor) -> None:
         for source, target in copies.tolist():
             if source != target:
-                self.by_slot[target] = copy.deepcopy(self.by_slot[source])
+                self.by_slot[target] = self.by_slot[source].fork()
 
     def release_states(self, slots: Sequence[int]) -> None:
         for slot in slots:
@@ -88,6 +97,7 @@ class FallbackNetwork:
         set_attention(model, "eager")
         self._model, self._vocab_size, self._mode = model, vocab_size, mode
         self._hooks = TokenHooks(model)
+        self._encoded: WeakKeyDictionary[Source, Any] = WeakKeyDictionary()
         self._parameters = inspect.signature(model.forward).parameters
         # Code that comes with a checkpoint mostly has one of the older names.
         self._cache_name = next(filter(self._parameters.__contains__, _CACHE_NAMES), "cache")
@@ -98,8 +108,11 @@ class FallbackNetwork:
         wanted = range(len(token_ids)) if step.logit_rows is None else step.logit_rows.tolist()
         logits: dict[int, Tensor] = {}
         spans = pairwise(step.states.query_starts.tolist())
-        for (first, stop), slot in zip(spans, step.states.reads.tolist(), strict=True):
+        reads = step.states.reads.tolist()
+        for entry, ((first, stop), slot) in enumerate(zip(spans, reads, strict=True)):
             sequence = cache.by_slot.pop(slot) if slot >= 0 else _Sequence(token_ids[:0])
+            if self._model.config.is_encoder_decoder:
+                sequence.source = step.sources[entry]
             known = len(sequence.token_ids)
             sequence.token_ids = torch.cat([sequence.token_ids, token_ids[first:stop]])
             for tokens, rows in step.given_embeddings:
@@ -129,7 +142,7 @@ class FallbackNetwork:
             start, own = done * mode.uses_cache, [at for at in wanted if done <= at < stop]
             given = [_within(start, stop, *each) for each in sequence.given]
             is_long = None if step.has_long_rope is None else step.has_long_rope[token, None]
-            adapter = None if adapters is None else adapters[token].repeat(stop - start)
+            adapter = None if adapters is None else adapters[token]
             with (
                 self._hooks.applying(given, is_long),
                 nullcontext() if adapter is None else applying(adapter),
@@ -142,6 +155,8 @@ class FallbackNetwork:
         token_ids = sequence.token_ids[None, :stop]
         if not start:
             sequence.arguments = {"use_cache": uses_cache}
+            if sequence.source:
+                sequence.arguments["encoder_outputs"] = self._encode(sequence.source)
             settings = GenerationConfig(use_cache=uses_cache), sequence.arguments
             model._prepare_cache_for_generation(*settings, GenerationMode.GREEDY_SEARCH, 1, stop)
         optional = {
@@ -149,6 +164,8 @@ class FallbackNetwork:
             "position_ids": torch.arange(stop, device=token_ids.device)[None],
             "logits_to_keep": num_logits,
         }
+        if sequence.source:  # These would be taken for the encoder's.
+            optional = {"attention_mask": token_ids.new_ones(1, sequence.source.length)}
         inputs = model.prepare_inputs_for_generation(
             token_ids,
             **({"next_sequence_length": stop - start} if start else {}),
@@ -161,9 +178,17 @@ class FallbackNetwork:
         outputs = model(**inputs, return_dict=True)
         if uses_cache:
             sequence.arguments = model._update_model_kwargs_for_generation(
-                outputs, sequence.arguments
+                outputs, sequence.arguments, is_encoder_decoder=bool(sequence.source)
             )
         return outputs.logits[0]
+
+    def _encode(self, source: Source) -> Any:
+        if source not in self._encoded:
+            token_ids = torch.tensor(source.inputs[None], device=self._model.device).long()
+            self._encoded[source] = self._model.get_encoder()(
+                input_ids=token_ids, attention_mask=torch.ones_like(token_ids), return_dict=True
+            )
+        return self._encoded[source]
 
 
 def _within(start: int, stop: int, positions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,10 @@ class LoadedModel:
     def local_name(self, name: str) -> str:
         """A vision-language model also takes the names of its language model on its own."""
         module = self.module
-        if module.config.get_text_config() is module.config or not name.startswith("model."):
+        is_alone = (
+            module.config.is_encoder_decoder or module.config.get_text_config() is module.config
+        )
+        if is_alone or not name.startswith("model."):
             return name
         path = f"{decoder_path(module)}."
         return name if name.startswith(path) else path + name.removeprefix("model.")

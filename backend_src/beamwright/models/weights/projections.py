@@ -18,7 +18,7 @@ _READ_DIRECTLY = ("dt_proj", "kv_b_proj")
 """Layers whose weights are multiplied without calling them, so they stay as they are."""
 
 step_adapters: ContextVar[Tensor | None] = ContextVar("step_adapters", default=None)
-"""The address of each token's adapter. Stock modules would not pass it down as an argument."""
+"""The address of each token's adapter, or one for all. Stock modules would not pass it down."""
 
 
 @contextmanager
@@ -52,6 +52,8 @@ class Projection(nn.Module):
     def project(self, inputs: Tensor) -> Tensor:
         """Takes contiguous `[tokens, in_features]`."""
         outputs, adapters = self.linear(inputs), step_adapters.get()
+        if adapters is not None and not adapters.ndim:
+            adapters = adapters.repeat(len(inputs))
         # A layer whose rows are not the step's tokens cannot tell whose they are.
         if adapters is not None and self.lora_layers and inputs.shape[0] == adapters.shape[0]:
             self._kernels.add_low_rank(inputs, outputs, adapters, self.lora_layers)

@@ -56,21 +56,25 @@ def bls(
     module: str = "bls",
     inputs: Sequence[TensorSpec] = tensors.TEXT_INPUTS,
 ) -> Model:
-    parameters = {
-        "tensorrt_llm_model_name": core,
-        "max_open_requests": config.max_queue_size + config.max_batch_size,
-    }
+    parameters = bls_parameters(config, core)
     return python_model(name, module, parameters, inputs, tensors.OUTPUTS, decoupled)
 
 
+def bls_parameters(config: EngineConfig, core: str = CORE) -> dict[str, Any]:
+    return {
+        "tensorrt_llm_model_name": core,
+        "max_open_requests": config.max_queue_size + config.max_batch_size,
+    }
+
+
 def preprocessing(config: EngineConfig) -> Model:
-    parameters = {**_tokenizer_parameters(config), "add_special_tokens": True}
+    parameters = {**tokenizer_parameters(config), "add_special_tokens": True}
     inputs, outputs = tensors.PREPROCESSING_INPUTS, tensors.PREPROCESSING_OUTPUTS
     return python_model(PREPROCESSING, "preprocessing", parameters, inputs, outputs)
 
 
 def postprocessing(config: EngineConfig) -> Model:
-    parameters = {**_tokenizer_parameters(config), "skip_special_tokens": True}
+    parameters = {**tokenizer_parameters(config), "skip_special_tokens": True}
     inputs, outputs = tensors.POSTPROCESSING_INPUTS, tensors.POSTPROCESSING_OUTPUTS
     return python_model("postprocessing", "postprocessing", parameters, inputs, outputs)
 
@@ -128,7 +132,7 @@ def python_model(
     return Model(config, module)
 
 
-def _tokenizer_parameters(config: EngineConfig) -> dict[str, Any]:
+def tokenizer_parameters(config: EngineConfig) -> dict[str, Any]:
     return {
         "tokenizer_dir": config.model,
         "revision": config.revision,

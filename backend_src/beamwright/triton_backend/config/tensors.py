@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from beamwright.fields import FIELDS, LIST, MATRIX, SCALAR, WORD_LIST
+from beamwright.fields import FIELDS, LIST, MATRIX, SCALAR, WORD_LIST, Field
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,16 @@ class TensorSpec:
 
 _CUBE = (-1, -1, -1)
 
-FIELD_INPUTS = tuple(
-    TensorSpec(spelling, field.wire_type, field.dims)
-    for field in FIELDS
-    for spelling in field.spellings
-)
+
+def inputs_for(fields: Iterable[Field]) -> tuple[TensorSpec, ...]:
+    return tuple(
+        TensorSpec(spelling, field.wire_type, field.dims)
+        for field in fields
+        for spelling in field.spellings
+    )
+
+
+FIELD_INPUTS = inputs_for(FIELDS)
 STOP = TensorSpec("stop", "BOOL", SCALAR)
 TEXT_INPUT = TensorSpec("text_input", "STRING", SCALAR)
 TOKEN_INPUTS = (
@@ -32,8 +37,15 @@ TEXT_PLACEHOLDERS = (TensorSpec("prompt_table_extra_id", "UINT64", SCALAR),)
 CORE_PLACEHOLDERS = (
     *TEXT_PLACEHOLDERS,
     TensorSpec("prompt_table_extra_ids", "UINT64", LIST),
+)
+EXACT_FEATURES = TensorSpec("encoder_input_features_fp32", "FP32", MATRIX)
+"""TensorRT-LLM's tensor is FP16, which would change a float32 model's output."""
+ENCODER_DECODER_INPUTS = (
     TensorSpec("decoder_input_ids", "INT32", LIST),
     TensorSpec("decoder_input_lengths", "INT32", SCALAR),
+    TensorSpec("encoder_input_features", "FP16", MATRIX),
+    EXACT_FEATURES,
+    TensorSpec("encoder_output_lengths", "INT32", SCALAR),
 )
 
 FORWARDED_INPUTS = (*FIELD_INPUTS, STOP, *TEXT_PLACEHOLDERS)
@@ -47,7 +59,10 @@ PHASE_PARAMS = TensorSpec(
 )
 RECEIVED_AT = TensorSpec("received_at_ns", "INT64", SCALAR)
 """When an ensemble's first step got the request. Triton gives each step the whole timeout."""
-CORE_INPUTS = (*TOKEN_INPUTS, *FIELD_INPUTS, STOP, *CORE_PLACEHOLDERS, PHASE_PARAMS, RECEIVED_AT)
+CORE_INPUTS = (
+    *(*TOKEN_INPUTS, *FIELD_INPUTS, STOP, *CORE_PLACEHOLDERS),
+    *(*ENCODER_DECODER_INPUTS, PHASE_PARAMS, RECEIVED_AT),
+)
 
 # fmt: off
 TEXT_OUTPUTS = (

@@ -1,7 +1,7 @@
 """`tensorrt_llm_bls` and its unary twin: tokenize, then relay what the core says."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import triton_python_backend_utils as pb_utils
 
@@ -12,14 +12,19 @@ from beamwright.triton_backend.config.parameters import read_parameters
 from beamwright.triton_backend.config.tensors import TOKENIZED_AS
 from beamwright.triton_backend.relay.relay import Relay, RelayedRequest, Tensors, stop_on
 
-_PARAMETERS = {"tensorrt_llm_model_name": str, "max_open_requests": int}
 _DEFAULT_MAX_OPEN_REQUESTS = 4096
 
 
 class TritonPythonModel:
+    _PARAMETERS: ClassVar[dict[str, type]] = {
+        "tensorrt_llm_model_name": str,
+        "max_open_requests": int,
+    }
+
     def initialize(self, args: Mapping[str, str]) -> None:
         with lifecycle.loading(args) as model_config:
-            parameters = read_parameters(model_config, _PARAMETERS)
+            parameters = read_parameters(model_config, self._PARAMETERS)
+            self._load(parameters)
             self._core = parameters.get("tensorrt_llm_model_name", CORE)
             self._relay = Relay(
                 self._route,
@@ -34,6 +39,9 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._relay.close()
+
+    def _load(self, parameters: Mapping[str, Any]) -> None:
+        """For a pipeline's BLS model that needs more than the core's name."""
 
     def _send_stop(self, request_id: str) -> None:
         stop_on([self._core], request_id)

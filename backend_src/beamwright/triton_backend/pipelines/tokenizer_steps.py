@@ -15,20 +15,27 @@ from beamwright.triton_backend.wire import arrays
 from beamwright.triton_backend.wire.request_decoding import Inputs, naming_row
 from beamwright.triton_backend.wire.response_encoding import Response
 
+TOKENIZER_PARAMETERS: dict[str, type] = {
+    "tokenizer_dir": str,
+    "revision": str,
+    "trust_remote_code": bool,
+}
 _WEIGHTS = checks.array(np.float32, 1, may_ban=True)
 
 
 def load_tokenizer(model_config: Mapping[str, Any], switch: str) -> tuple[Tokenizer, bool]:
     """Also reads the model's one switch for special tokens, which is on by default."""
-    kinds = {"tokenizer_dir": str, "revision": str, "trust_remote_code": bool, switch: bool}
-    parameters = read_parameters(model_config, kinds)
+    parameters = read_parameters(model_config, TOKENIZER_PARAMETERS | {switch: bool})
+    return tokenizer_from(parameters), parameters.get(switch, True)
+
+
+def tokenizer_from(parameters: Mapping[str, Any]) -> Tokenizer:
     keep_torch_out()
-    tokenizer = Tokenizer.load(
+    return Tokenizer.load(
         parameters.get("tokenizer_dir", DEFAULT_MODEL),
         parameters.get("trust_remote_code", False),
         parameters.get("revision"),
     )
-    return tokenizer, parameters.get(switch, True)
 
 
 class Preprocessor:

@@ -10,6 +10,7 @@ from beamwright import fields
 from beamwright.errors import InvalidRequestError
 from beamwright.request import Request
 from beamwright.sampling_config import SamplingConfig
+from beamwright.triton_backend.config.tensors import EXACT_FEATURES
 from beamwright.triton_backend.wire import arrays
 
 Inputs = Mapping[str, np.ndarray]
@@ -24,6 +25,7 @@ gRPC stream or /generate, and its own remedy, the header `triton_grpc_error`, ca
 
 # /generate makes its key `id` both the request's id and a parameter.
 _HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
+_FEATURES = ("encoder_input_features", EXACT_FEATURES.name)
 
 
 def is_stop(inputs: Inputs) -> bool:
@@ -46,17 +48,23 @@ def check_parameters(names: Iterable[str]) -> None:
 
 def decode_requests(inputs: Inputs, timeout_seconds: float | None = None) -> list[Request]:
     """One request for each row of the batch."""
-    if "input_ids" not in inputs:
+    if inputs.keys().isdisjoint(("input_ids", *_FEATURES)):
         raise InvalidRequestError("input_ids is required.")
     requests = []
-    num_rows = len(inputs["input_ids"])
+    num_rows = len(next(iter(inputs.values())))
     for index in range(num_rows):
         row = {name: tensor[index] for name, tensor in inputs.items()}
         with naming_row(index, num_rows):
-            prompt, sampling = prompt_of(row), _sampling(row)
-        requests.append(
-            Request(prompt_token_ids=prompt, sampling=sampling, timeout_seconds=timeout_seconds)
-        )
+            request = Request(
+                prompt_token_ids=prompt_of(row),
+                sampling=_sampling(row),
+                decoder_token_ids=unpadded(
+                    row, "decoder_input_ids", "decoder_input_lengths"
+                ).tolist(),
+                features=_features(row),
+                timeout_seconds=timeout_seconds,
+            )
+        requests.append(request)
     return requests
 
 
@@ -71,21 +79,42 @@ def naming_row(index: int, num_rows: int) -> Iterator[None]:
 
 
 def prompt_of(row: Inputs) -> list[int]:
-    token_ids = row["input_ids"]
-    length = row["input_lengths"].item() if "input_lengths" in row else len(token_ids)
-    if not 0 <= length <= len(token_ids):
-        raise InvalidRequestError.for_field(
-            "input_lengths", length, f"from 0 to {len(token_ids)}, the width of input_ids"
-        )
-    return token_ids[:length].tolist()
+    return unpadded(row, "input_ids", "input_lengths").tolist()
+
+
+def unpadded(row: Inputs, name: str, length_name: str) -> np.ndarray:
+    """Empty if the tensor is absent or empty."""
+    values = row.get(name, np.empty(0, np.int32))
+    length = row[length_name].item() if length_name in row and len(values) else len(values)
+    if not 0 <= length <= len(values):
+        allowed = f"from 0 to {len(values)}, the width of {name}"
+        raise InvalidRequestError.for_field(length_name, length, allowed)
+    return values[:length]
+
+
+def spelled_fields(row: Inputs) -> dict[str, Any]:
+    known = fields.FIELDS_BY_SPELLING
+    return {name: _value(name, tensor) for name, tensor in row.items() if name in known}
+
+
+def _features(row: Inputs) -> np.ndarray | None:
+    """Without `input_ids`, `input_lengths` counts frames, as TensorRT-LLM's whisper_bls has it."""
+    names, length = [name for name in _FEATURES if name in row], "encoder_output_lengths"
+    if len(names) > 1:
+        raise InvalidRequestError(f"Give {' or '.join(names)}, not both.")
+    if not names:
+        if length in row:
+            raise InvalidRequestError(f"{length} needs encoder_input_features.")
+        return None
+    features = row[names[0]] if "input_ids" in row else unpadded(row, names[0], "input_lengths")
+    most = -(-len(features) // 2)
+    if length in row and not 1 <= (most := row[length].item()) <= -(-len(features) // 2):
+        raise InvalidRequestError.for_field(length, most, "from 1 to half the frames")
+    return features[: 2 * most]
 
 
 def _sampling(row: Inputs) -> SamplingConfig:
-    spelled = {
-        name: _value(name, tensor)
-        for name, tensor in row.items()
-        if name in fields.FIELDS_BY_SPELLING
-    }
+    spelled = spelled_fields(row)
     if "output_log_probs" in row:  # Only the gpt pipeline declares this spelling.
         wanted = row["output_log_probs"].item()
         if spelled.setdefault("return_log_probs", wanted) != wanted:

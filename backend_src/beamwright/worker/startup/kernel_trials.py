@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from beamwright.engine_config import BLOCK_SIZE
-from beamwright.kernels.interface import AttentionBatch, StateBatch
+from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch, StateBatch
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
 from beamwright.models.caches.paged import entries_in
@@ -85,12 +85,13 @@ def all_trials(shape: ModelShape) -> Iterator[Trial]:
     first, second = {1: low_rank(3, 0), 2: low_rank(40, hidden)}, {2: low_rank(8, hidden)}
     adapters = TrialAdapters([first, second], [1, 0, 2, 1])
     yield "add_low_rank", (normal(4, hidden), normal(4, 2 * hidden), adapters, range(1, 3))
+    if shape.gated_width is not None or any(each.num_biases for each in shape.layers.attention):
+        for update in (None, normal(3, hidden)):
+            yield "add_rms_norm", (update, normal(3, hidden), normal(hidden), 1e-5)
     if shape.gated_width is not None:
         layer = shape.layers.attention[0]
         head_dim, caches = layer.head_dim, _caches(layer, normal)
         qkv_width = (layer.heads + 2 * layer.kv_heads) * head_dim
-        for update in (None, normal(3, hidden)):
-            yield "add_rms_norm", (update, normal(3, hidden), normal(hidden), 1e-5)
         yield "add_rms_norm", (None, normal(3, head_dim), normal(head_dim), 1e-5)
         rotation = (torch.tensor([2, 0, 3]), normal(4, head_dim, dtype=torch.float32))
         yield "rotate_and_cache", (normal(3, qkv_width), *rotation, *caches, _SLOTS)
@@ -109,6 +110,9 @@ def _attention_trials(layer: AttentionLayer, normal: Normal) -> Iterator[Trial]:
     yield "write_cache", (new[0], new[0] if layer.is_latent else new[1], *caches, _SLOTS)
     sinks = normal(layer.heads, dtype=torch.float32) if layer.has_sinks else None
     slopes = torch.linspace(0.01, 0.5, layer.heads) if layer.has_slopes else None
+    if layer.has_cross_attention:
+        yield from _encoder_decoder_trials(layer, keys, values, normal)
+        return
     for lengths, window in (((1, 1), 0), ((66, 1), _WINDOW)) if layer.heads else ():
         query, batch = normal(sum(lengths), layer.heads, layer.head_dim), _attention_batch(*lengths)
         reach = window or _WINDOW * layer.reach.is_chunked, layer.softcap, layer.reach.is_chunked
@@ -116,6 +120,21 @@ def _attention_trials(layer: AttentionLayer, normal: Normal) -> Iterator[Trial]:
             "paged_attention",
             (query, keys, values, batch, layer.head_dim**-0.5, *reach, sinks, slopes),
         )
+
+
+def _encoder_decoder_trials(
+    layer: AttentionLayer, keys: Tensor, values: Tensor, normal: Normal
+) -> Iterator[Trial]:
+    """The attention of the decoder, of the encoder, and of the one to the other."""
+    biases = None
+    if layer.num_biases:
+        middle = normal(layer.heads, layer.num_biases - 2 * FLAT_BIASES, dtype=torch.float32)
+        biases = torch.nn.functional.pad(middle, (FLAT_BIASES, FLAT_BIASES), "replicate")
+    options = layer.head_dim**-0.5, 0, 0.0, False, None, None
+    for is_causal, own in ((True, biases), (False, biases), (False, None)):
+        query, batch = normal(67, layer.heads, layer.head_dim), _attention_batch(66, 1)
+        batch.is_causal = is_causal
+        yield "paged_attention", (query, keys, values, batch, *options, own)
 
 
 def _state_trial(layer: ConvLayer | ScanLayer, normal: Normal) -> Trial:

@@ -16,7 +16,7 @@ from beamwright.worker.capacity import MEMORY_ADVICE, Capacity, step_limits
 from beamwright.worker.hardware import free_bytes
 from beamwright.worker.prepared_model import PreparedModel
 from beamwright.worker.runner import ModelRunner
-from beamwright.worker.startup.trial_steps import blank_step
+from beamwright.worker.startup.trial_steps import blank_sources, blank_step
 from beamwright.worker.startup.warm_up import capture_graphs
 
 _FRAGMENTATION = 1.25
@@ -64,6 +64,9 @@ def _step_bytes(runners: Sequence[ModelRunner], max_batch_size: int) -> int:
     before = torch.cuda.memory_reserved(device)
     try:
         for runner in runners:
+            if encoder := runner.model.encoder:
+                count = runner.max_num_tokens // encoder.longest + 2
+                runner.encode(blank_sources(encoder, [encoder.longest] * count, device))
             _decode(runner.kernels, _largest_step(runner, max_batch_size), max_batch_size)
     except torch.OutOfMemoryError as error:
         raise ConfigError(

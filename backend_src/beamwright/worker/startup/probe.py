@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from beamwright.models.step_inputs import StepInputs
-from beamwright.worker.startup.trial_steps import Span, trial_step
+from beamwright.worker.spans import Span
+from beamwright.worker.startup.trial_steps import TRIAL_SOURCE, trial_step
 
 TESTED_ARCHITECTURES = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama"),
@@ -65,6 +66,9 @@ class Probe:
 
 
 def _next_logits(model: Any, token_ids: Tensor) -> Tensor:
+    if model.config.is_encoder_decoder:
+        source = torch.from_numpy(TRIAL_SOURCE.inputs).to(token_ids).repeat(len(token_ids), 1)
+        return model(input_ids=source, decoder_input_ids=token_ids, use_cache=False).logits[:, -1]
     optional = {
         "attention_mask": torch.ones_like(token_ids),
         "position_ids": torch.arange(token_ids.shape[1]).to(token_ids).expand_as(token_ids),

@@ -64,6 +64,7 @@ def check_graphs(
     """
     generator, num_tables = np.random.default_rng(0), len(cache.layout.tables)
     length = min(_PROMPT_LENGTH, graphs.max_seq_len, len(cache.blocks) // num_tables * BLOCK_SIZE)
+    length = min(length, graphs.longest_source or length)
     prompt, last = generator.integers(graphs.vocab_size, size=length), length - 1
     blocks = np.arange(num_tables * blocks_for(length)).reshape(num_tables, -1)
     # Only the first row writes its entry, and it gives NaN unless it does.

@@ -1,56 +1,39 @@
 """Steps that serve no request: for the checks at start-up, and for warming up."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from beamwright.engine_config import BLOCK_SIZE
-from beamwright.kernels.interface import AttentionBatch, StateBatch
-from beamwright.kernels.transfers import upload
 from beamwright.models.step_inputs import StepInputs
+from beamwright.models.support import EncoderLimits
 from beamwright.scheduling.block_pool import blocks_for
+from beamwright.scheduling.plan import Source
+from beamwright.worker.sources import encoder_step
+from beamwright.worker.spans import Span, step_of
 
-
-class Span(NamedTuple):
-    """A sequence's new tokens."""
-
-    token_ids: np.ndarray
-    start: int
-    blocks: np.ndarray
-    """`[tables, width]`."""
-    state_slot: int = 0
-    writes: bool = True
+TRIAL_SOURCE = Source(np.arange(5, 16), 11)
 
 
 def trial_step(spans: Sequence[Span], device: torch.device) -> StepInputs:
-    """It wants every token's logits."""
-    counts, starts = np.array([(len(span.token_ids), span.start) for span in spans]).T
-    state_slots, writes = np.array([span[3:] for span in spans]).T
-    edges, owners = np.append(0, counts.cumsum()), np.arange(len(spans)).repeat(counts)
-    positions = np.arange(edges[-1]) + (starts - edges[:-1])[owners]
-    tables = np.stack([span.blocks for span in spans], 1)
-    slots = tables[:, owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-    last_writes = np.full(edges[-1], -1)
-    last_writes[edges[1:] - 1] = np.where(writes, state_slots, -1)
-    query_starts, lengths = (upload(each, np.int32, device) for each in (edges, starts + counts))
-    bounds = int(counts.max()), int((starts + counts).max())
-    by_state = owners, np.where(starts, state_slots, -1), last_writes
-    return StepInputs(
-        token_ids=upload(np.concatenate([span.token_ids for span in spans]), np.int64, device),
-        positions=upload(positions, np.int64, device),
-        logit_rows=None,
-        slots=upload(np.where(writes[owners], slots, -1), np.int64, device).unbind(),
-        attention=[
-            AttentionBatch(query_starts, lengths, table, *bounds)
-            for table in upload(tables, np.int32, device)
-        ],
-        states=StateBatch(query_starts, *(upload(each, np.int64, device) for each in by_state)),
-    )
+    """A paged decoder's cross-attention reads its own blocks, and so needs no encoder to run."""
+    step = step_of(spans, device)
+    step.cross_attention = replace(step.attention[0], is_causal=False)
+    step.sources = [TRIAL_SOURCE] * len(spans)
+    return step
 
 
 def blank_step(counts: Sequence[int], num_tables: int, device: torch.device) -> StepInputs:
     """Prompts of these lengths, which read block 0 and write nothing."""
     blocks = np.zeros((num_tables, blocks_for(max(counts))), np.int64)
     return trial_step([Span(np.zeros(count), 0, blocks, writes=False) for count in counts], device)
+
+
+def blank_sources(
+    encoder: EncoderLimits, lengths: Sequence[int], device: torch.device
+) -> StepInputs:
+    """For an encoder, which writes block 0."""
+    shapes = ((2 * length, encoder.num_mels) if encoder.num_mels else length for length in lengths)
+    sources = list(map(Source, map(np.zeros, shapes), lengths))
+    return encoder_step(sources, [np.zeros(blocks_for(each), int) for each in lengths], device)

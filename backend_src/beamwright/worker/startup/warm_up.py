@@ -12,7 +12,7 @@ from beamwright.worker.graphs import DecodeGraphs
 from beamwright.worker.runner import ModelRunner
 from beamwright.worker.startup.capture import Work, count_host_syncs
 from beamwright.worker.startup.self_check import GRAPH_ADVICE, check_graphs
-from beamwright.worker.startup.trial_steps import blank_step
+from beamwright.worker.startup.trial_steps import blank_sources, blank_step
 
 _logger = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ def warm_up(runner: ModelRunner) -> None:
     no_copies = torch.zeros((1, 2), dtype=torch.int64, device=runner.device)
     runner.cache.copy_blocks(no_copies)
     runner.cache.copy_states(no_copies)
+    if encoder := runner.model.encoder:
+        runner.encode(blank_sources(encoder, [min(BLOCK_SIZE, encoder.longest)], runner.device))
     for counts in ([1], [1] * 4, [min(BLOCK_SIZE, runner.max_seq_len)] * 4):
         runner.run_eagerly(blank_step(counts, len(runner.spec.tables), runner.device))
     runner.graphs = capture_graphs(runner)
@@ -35,7 +37,7 @@ def capture_graphs(runner: ModelRunner) -> DecodeGraphs | None:
     """None if they are off, or if no graph can hold the model since its code waits for the GPU."""
     if not _wants_graphs(runner):
         return None
-    config = runner.model.config
+    config, encoder = runner.model.config, runner.model.encoder
     try:
         graphs = DecodeGraphs(
             runner.run_eagerly,
@@ -45,6 +47,7 @@ def capture_graphs(runner: ModelRunner) -> DecodeGraphs | None:
             vocab_size=runner.vocab_size,
             num_tables=len(runner.spec.tables),
             has_long_rope=runner.model.short_rope_until > 0,
+            longest_source=encoder.longest if encoder else 0,
         )
         # A mixture of experts may wait only when it has many tokens.
         if any(_waits(partial(graphs.run_eagerly, graphs.buckets[end])) for end in (0, -1)):

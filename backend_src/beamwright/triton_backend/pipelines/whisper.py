@@ -1,0 +1,32 @@
+"""The models of the whisper pipeline: the core, and TensorRT-LLM's `whisper_bls` before it."""
+
+from beamwright.engine_config import EngineConfig
+from beamwright.fields import LIST, SCALAR
+from beamwright.media.transcription import SPEECH_FIELDS
+from beamwright.triton_backend.config import model_configs as models
+from beamwright.triton_backend.config import tensors
+from beamwright.triton_backend.config.model_configs import Model
+from beamwright.triton_backend.config.tensors import TensorSpec
+
+INPUTS = (
+    TensorSpec("TEXT_PREFIX", "STRING", SCALAR),
+    TensorSpec("WAV", "FP32", LIST),
+    TensorSpec("WAV_LENS", "INT32", SCALAR),
+    *tensors.inputs_for(SPEECH_FIELDS),
+    tensors.STOP,
+)
+OUTPUTS = (
+    TensorSpec("TRANSCRIPTS", "STRING", SCALAR),
+    TensorSpec("finish_reason", "STRING", SCALAR),
+)
+
+
+def whisper_models(config: EngineConfig, decoupled: bool) -> list[Model]:
+    parameters = models.bls_parameters(config) | models.tokenizer_parameters(config)
+    return [
+        models.core(config, decoupled),
+        *(
+            models.python_model(name, "whisper_bls", parameters, INPUTS, OUTPUTS, streams)
+            for name, streams in (("whisper_bls", decoupled), ("whisper_bls_unary", False))
+        ),
+    ]
