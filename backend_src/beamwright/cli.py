@@ -6,11 +6,18 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from beamwright.commands import chat, generate, openai, repo, serve
+from beamwright.commands import chat, generate, openai, repo, serve, transcribe
 from beamwright.errors import BeamwrightError
 from beamwright_client import ClientError
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "repo": repo, "openai": openai}
+_COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "chat": chat,
+    "transcribe": transcribe,
+    "repo": repo,
+    "openai": openai,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -3,31 +3,18 @@
 import argparse
 import json
 import sys
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from contextlib import suppress
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPResponse
 from typing import Any
 
-from beamwright.commands import flags
+from beamwright.commands import routes
 from beamwright.commands.standard_input import piped_as_utf8
 from beamwright.errors import BeamwrightError
-from beamwright.launch import addresses
-
-
-class _RefusedError(BeamwrightError):
-    """The server is there, and would not answer this."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--url",
-        default=f"http://{addresses.LOOPBACK}:{addresses.OPENAI_PORT}/v1",
-        help="where the OpenAI routes are (default: %(default)s)",
-    )
-    flags.add_api_key(parser, "the server's key")
-    parser.add_argument("--model", metavar="NAME", help="(default: the first the server lists)")
+    routes.add_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
         "--temperature", type=float, default=0.7, metavar="N", help="(default: %(default)s)"
@@ -38,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with _open(arguments, "models") as response:
+    with routes.call(arguments, "models") as response:
         model = arguments.model or json.load(response)["data"][0]["id"]
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     messages = opening
@@ -49,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         asked = [*messages, {"role": "user", "content": line}]
         try:
             messages = [*asked, {"role": "assistant", "content": _reply(arguments, model, asked)}]
-        except _RefusedError as error:
+        except routes.RefusedError as error:
             if not sys.stdin.isatty():
                 raise
             print(error, file=sys.stderr)
@@ -79,7 +66,7 @@ def _reply(arguments: argparse.Namespace, model: str, messages: list[dict[str, s
     }
     pieces = []
     try:
-        with _open(arguments, "chat/completions", body) as response:
+        with routes.call(arguments, "chat/completions", json.dumps(body).encode()) as response:
             for delta in _deltas(response):
                 print(delta.get("reasoning_content") or "", end="", file=sys.stderr, flush=True)
                 pieces.append(delta.get("content") or "")
@@ -98,29 +85,6 @@ def _deltas(response: HTTPResponse) -> Iterator[dict[str, Any]]:
         if line.startswith(b"data:"):
             event = json.loads(line.removeprefix(b"data:"))
             if "error" in event:
-                raise _RefusedError(event["error"]["message"])
+                raise routes.RefusedError(event["error"]["message"])
             yield from (choice["delta"] for choice in event["choices"])
     raise BeamwrightError("The server hung up in the middle of a reply.")
-
-
-def _open(arguments: argparse.Namespace, route: str, body: object = None) -> HTTPResponse:
-    url = f"{arguments.url.rstrip('/')}/{route}"
-    if not url.startswith(("http://", "https://")):
-        raise BeamwrightError(f"--url is {arguments.url}, but must start with http:// or https://.")
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    if arguments.api_key:
-        request.add_unredirected_header("Authorization", f"Bearer {arguments.api_key}")
-    try:
-        return urllib.request.urlopen(request)
-    except urllib.error.HTTPError as error:
-        raise _RefusedError(_complaint(error)) from None
-    except (OSError, HTTPException, ValueError) as error:
-        raise BeamwrightError(f"Cannot reach {url}: {getattr(error, 'reason', error)}") from None
-
-
-def _complaint(error: urllib.error.HTTPError) -> str:
-    try:
-        return json.load(error)["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        return f"{error.url} answered {error.code} {error.reason}."

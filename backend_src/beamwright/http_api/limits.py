@@ -16,3 +16,7 @@ MAX_LOGITS = 2**21
 """Logits and prompt log-probabilities in one reply, over all its choices."""
 PROMPTS_AT_ONCE = 64
 """Of one request. The rest wait here, so that a long list cannot fill the queue."""
+MAX_AUDIO_BYTES = 512 * 2**20
+"""Of an upload, which waits on disk."""
+MAX_OPEN_AUDIO_SECONDS = 16 * 3600
+"""Of all open requests together. An hour takes 115 MB."""

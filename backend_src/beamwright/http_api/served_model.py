@@ -10,6 +10,7 @@ from beamwright.http_api.chat.template import ChatTemplate
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.settings import OpenAISettings
 from beamwright.models.generation_config import GenerationSettings, SamplingDefaults
+from beamwright.models.whisper import Whisper
 from beamwright.text.tokenizer import Tokenizer
 
 CORE_MODEL = "tensorrt_llm"
@@ -28,6 +29,8 @@ class ServedModel:
     reasoning_end: str | None
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     """The checkpoint's, which go before OpenAI's."""
+    has_encoder: bool = False
+    whisper: Whisper | None = None
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
@@ -50,9 +53,9 @@ class ServedModel:
         if isinstance(template := tokenizer.pretrained.chat_template, str):
             # transformers keeps a byte-order mark, which would then start every prompt.
             tokenizer.pretrained.chat_template = template.removeprefix("\ufeff")
-        defaults = SamplingDefaults()
+        defaults, generation = SamplingDefaults(), GenerationSettings.read(source, revision)
         if core_parameters.get("generation_config") == "auto":
-            defaults = GenerationSettings.read(source, revision).sampling_defaults()
+            defaults = generation.sampling_defaults()
         return cls(
             name=settings.served_model_name or core_parameters.get("tokenizer_dir") or source,
             entry_point=entry_point,
@@ -62,6 +65,8 @@ class ServedModel:
             template=ChatTemplate(tokenizer) if tokenizer.pretrained.chat_template else None,
             reasoning_end=settings.reasoning_end or None,
             defaults=defaults,
+            has_encoder=generation.has_encoder,
+            whisper=Whisper.of(generation, tokenizer),
         )
 
     @property

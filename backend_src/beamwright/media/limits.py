@@ -1,4 +1,4 @@
-"""Bounds on images and audio, each well above real use. docs/pipelines.md and speech.md list them."""
+"""Bounds on images and audio, well above real use. docs/pipelines.md and speech.md list them."""
 
 MAX_IMAGES = 32
 MAX_URL_BYTES = 64 * 2**20

@@ -18,6 +18,8 @@ from beamwright.models.whisper import Whisper
 from beamwright.outputs import FinishReason, Segment, Transcription
 from beamwright.sampling_config import SamplingConfig
 
+EXACT_FEATURES = "encoder_input_features_fp32"
+"""The core's tensor. TensorRT-LLM's is FP16, which would change a float32 model's output."""
 _NOT_FOR_A_TRANSCRIPT = (
     *("return_", "num_top_log_probs", "num_return_sequences", "exclude_input", "decoder_"),
     *("draft_", "prompt_embedding", "prompt_vocab", "lora_task", "lora_weights", "lora_config"),
@@ -65,11 +67,11 @@ class TranscriptionJob:
         self._language = model.language_code(language) if language else None
         if not model.languages:
             self._language = "en"
-        self._earlier, self._duration = model.earlier_text(prompt), len(samples) / SAMPLING_RATE
+        self._earlier, self.duration = model.earlier_text(prompt), len(samples) / SAMPLING_RATE
         is_long = len(samples) // HOP > WINDOW_FRAMES
         if sampling.is_guided and is_long:
             raise InvalidRequestError(
-                f"The audio lasts {self._duration:.1f} s, but a guide (guided_decoding_guide_type "
+                f"The audio lasts {self.duration:.1f} s, but a guide (guided_decoding_guide_type "
                 "or a reasoning trigger) covers one window of 30 s."
             )
         # Timestamps say where the next window starts. No grammar would allow them.
@@ -121,7 +123,7 @@ class TranscriptionJob:
         return Transcription(
             text=self._text.strip(),
             language=self._language,
-            duration=self._duration,
+            duration=self.duration,
             segments=self._segments if self._wants_segments else None,
             finish_reason=self._finish_reason,
         )
@@ -166,10 +168,13 @@ class TranscriptionJob:
         for (own, *frames), spelt in zip(spans, texts, strict=True):
             shown = whole if len(spans) == 1 and advance == WINDOW_FRAMES else whole[: len(spelt)]
             whole, self._text = whole[len(shown) :], self._text + shown
-            start, end = (min((self._seek + at) * _FRAME_SECONDS, self._duration) for at in frames)
+            start, end = (min((self._seek + at) * _FRAME_SECONDS, self.duration) for at in frames)
             if shown.strip():
-                times = {"start": round(start, 2), "end": round(end, 2)}
-                self._segments.append(replace(segment, text=shown, token_ids=own, **times))
+                self._segments.append(
+                    replace(
+                        segment, start=round(start, 2), end=round(end, 2), text=shown, token_ids=own
+                    )
+                )
         if is_last or (reason == "length" and advance == WINDOW_FRAMES):
             self._finish_reason = reason
         self._seek += self._spectrogram.num_frames if is_last else max(advance, _LEAST_ADVANCE)

@@ -84,7 +84,7 @@ class GenerationSettings:
             for token_id in _token_ids(f"{file} of {model}", "eos_token_id", holder or {})
         ]
         values = {key: value for key, value in values.items() if value is not None}
-        if config.get("is_encoder_decoder") or "decoder_start_token_id" in config:
+        if _has_encoder(config):
             for key in ("decoder_start_token_id", "bos_token_id"):
                 values.setdefault(key, config.get(key))
             if type(least := values.get("min_length")) is int:  # It counts the start token.
@@ -92,6 +92,10 @@ class GenerationSettings:
                 del values["min_length"]
         source = f"{name} of {model}"
         return cls(source=source, values=values, end_ids=tuple(end_ids), model_config=config)
+
+    @property
+    def has_encoder(self) -> bool:
+        return _has_encoder(self.model_config)
 
     @property
     def is_whisper(self) -> bool:
@@ -150,7 +154,12 @@ class GenerationSettings:
 
 def is_whisper(config: Mapping[str, Any]) -> bool:
     """A checkpoint of its decoder alone is a plain language model."""
-    return config.get("model_type") == "whisper" and config.get("is_encoder_decoder", True)
+    return config.get("model_type") == "whisper" and _has_encoder(config)
+
+
+def _has_encoder(config: Mapping[str, Any]) -> bool:
+    """An old config leaves out what its class has as a default."""
+    return config.get("is_encoder_decoder", config.get("decoder_start_token_id") is not None)
 
 
 def _read_json(model: str, revision: str | None, name: str) -> dict[str, Any] | None:

@@ -26,6 +26,7 @@ def output_tokenizer(pretrained: Any) -> tokenizers.Tokenizer | None:
     ids = {piece: token_id for token_id, piece in enumerate(pieces)}
     proto.trainer_spec.unk_piece = str(pretrained.unk_token)
     proto.trainer_spec.unk_id = ids[str(pretrained.unk_token)]
+    vocabulary: Any
     if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
         # A piece of the other language alone is never chosen.
         never = 10 * min(scores.values())

@@ -43,7 +43,7 @@ class Tokenizer:
         backend = pretrained.backend_tokenizer if self._is_fast else output_tokenizer(pretrained)
         if backend is None:
             raise ValueError("it has no fast form.")
-        self._backend = backend
+        self._backend: Any = backend
         # Whisper's timestamps are no text, although its tokenizer does not mark them so.
         added = backend.get_added_tokens_decoder().values()
         backend.add_special_tokens([t.content for t in added if _TIMESTAMP_TOKEN.match(t.content)])

@@ -95,8 +95,11 @@ class DecodeGraphs:
         )
         if self.longest_source:
             step.cross_attention = AttentionBatch(
-                *(self._source_starts[: rows + 1], self._source_lengths[:rows]),
-                *(self._source_blocks[:rows], MOST_READERS, self.longest_source),
+                self._source_starts[: rows + 1],
+                self._source_lengths[:rows],
+                self._source_blocks[:rows],
+                MOST_READERS,
+                self.longest_source,
                 is_causal=False,
             )
         adapters = self._adapters[:rows] if has_adapters else None

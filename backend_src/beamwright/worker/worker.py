@@ -120,7 +120,7 @@ class Worker:
         settings = [join.settings for join in joins]
         sources = [each.source for each in settings if each.source]
         step = encoder_step(sources, [join.source_blocks for join in joins], runner.device)
-        lengths, given = np.array([source.length for source in sources]), []
+        lengths, given = np.array([source.length for source in sources]), list[tuple]()
         if runner is self.runner:
             if any(adapter_ids := [each.adapter_id for each in settings]):
                 step.adapter_ids = self.table.upload(np.repeat(adapter_ids, lengths), np.int32)

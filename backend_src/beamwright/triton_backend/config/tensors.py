@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from beamwright.fields import FIELDS, LIST, MATRIX, SCALAR, WORD_LIST, Field
+from beamwright.media.transcription import EXACT_FEATURES
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,11 @@ CORE_PLACEHOLDERS = (
     *TEXT_PLACEHOLDERS,
     TensorSpec("prompt_table_extra_ids", "UINT64", LIST),
 )
-EXACT_FEATURES = TensorSpec("encoder_input_features_fp32", "FP32", MATRIX)
-"""TensorRT-LLM's tensor is FP16, which would change a float32 model's output."""
 ENCODER_DECODER_INPUTS = (
     TensorSpec("decoder_input_ids", "INT32", LIST),
     TensorSpec("decoder_input_lengths", "INT32", SCALAR),
     TensorSpec("encoder_input_features", "FP16", MATRIX),
-    EXACT_FEATURES,
+    TensorSpec(EXACT_FEATURES, "FP32", MATRIX),
     TensorSpec("encoder_output_lengths", "INT32", SCALAR),
 )
 

@@ -7,7 +7,7 @@ import triton_python_backend_utils as pb_utils
 
 from beamwright.errors import ConfigError, InvalidRequestError
 from beamwright.media.audio import check_samples
-from beamwright.media.transcription import Call, TranscriptionJob
+from beamwright.media.transcription import EXACT_FEATURES, Call, TranscriptionJob
 from beamwright.models.generation_config import GenerationSettings
 from beamwright.models.whisper import Whisper
 from beamwright.triton_backend.config import tensors
@@ -66,7 +66,7 @@ class TritonPythonModel(bls.TritonPythonModel):
         core = ModelMetadata(
             name=self._core, inputs=_CORE_INPUTS, outputs={}, is_decoupled=True, parameters={}
         )
-        fields = call.fields | {tensors.EXACT_FEATURES.name: call.features}
+        fields = call.fields | {EXACT_FEATURES: call.features}
         made = request_tensors(core, call.token_ids, fields, stream=call.stream)
         return [pb_utils.Tensor(name, array) for name, array in made.items()]
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from beamwright import fields
 from beamwright.errors import InvalidRequestError
+from beamwright.media.transcription import EXACT_FEATURES
 from beamwright.request import Request
 from beamwright.sampling_config import SamplingConfig
-from beamwright.triton_backend.config.tensors import EXACT_FEATURES
 from beamwright.triton_backend.wire import arrays
 
 Inputs = Mapping[str, np.ndarray]
@@ -25,7 +25,7 @@ gRPC stream or /generate, and its own remedy, the header `triton_grpc_error`, ca
 
 # /generate makes its key `id` both the request's id and a parameter.
 _HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
-_FEATURES = ("encoder_input_features", EXACT_FEATURES.name)
+_FEATURES = ("encoder_input_features", EXACT_FEATURES)
 
 
 def is_stop(inputs: Inputs) -> bool:

@@ -1,0 +1,52 @@
+"""How a command reaches a running server's OpenAI routes."""
+
+import argparse
+import json
+import urllib.error
+import urllib.request
+from http.client import HTTPException, HTTPResponse
+
+from beamwright.commands import flags
+from beamwright.errors import BeamwrightError
+from beamwright.launch import addresses
+
+
+class RefusedError(BeamwrightError):
+    """The server is there, and would not answer this."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        default=f"http://{addresses.LOOPBACK}:{addresses.OPENAI_PORT}/v1",
+        help="where the OpenAI routes are (default: %(default)s)",
+    )
+    flags.add_api_key(parser, "the server's key")
+    parser.add_argument("--model", metavar="NAME", help="(default: the first the server lists)")
+
+
+def call(
+    arguments: argparse.Namespace,
+    route: str,
+    body: bytes | None = None,
+    content_type: str = "application/json",
+) -> HTTPResponse:
+    url = f"{arguments.url.rstrip('/')}/{route}"
+    if not url.startswith(("http://", "https://")):
+        raise BeamwrightError(f"--url is {arguments.url}, but must start with http:// or https://.")
+    request = urllib.request.Request(url, body, {"Content-Type": content_type})
+    if arguments.api_key:
+        request.add_unredirected_header("Authorization", f"Bearer {arguments.api_key}")
+    try:
+        return urllib.request.urlopen(request)
+    except urllib.error.HTTPError as error:
+        raise RefusedError(_complaint(error)) from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise BeamwrightError(f"Cannot reach {url}: {getattr(error, 'reason', error)}") from None
+
+
+def _complaint(error: urllib.error.HTTPError) -> str:
+    try:
+        return json.load(error)["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        return f"{error.url} answered {error.code} {error.reason}."

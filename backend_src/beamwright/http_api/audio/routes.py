@@ -1,0 +1,131 @@
+"""/v1/audio/transcriptions and /v1/audio/translations."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
+
+from beamwright.errors import InvalidRequestError
+from beamwright.http_api import limits
+from beamwright.http_api.audio.form import AudioForm, parse_form, read_parts
+from beamwright.http_api.audio.formats import TIMED_FORMATS, finish_reason, render
+from beamwright.http_api.bodies import body_chunks
+from beamwright.http_api.errors import ApiError
+from beamwright.http_api.replies import WhileConnected, event, event_stream
+from beamwright.http_api.served_model import ServedModel
+from beamwright.media.audio import read_audio
+from beamwright.media.transcription import EXACT_FEATURES, TranscriptionJob
+from beamwright.models.whisper import Whisper
+from beamwright_client import AsyncClient
+
+router = APIRouter(prefix="/audio")
+
+_decoding = asyncio.Semaphore(2)
+_open_jobs: set[TranscriptionJob] = set()
+
+
+@router.post("/transcriptions")
+async def _transcribe(request: Request) -> Response:
+    return await _reply(request, "transcribe")
+
+
+@router.post("/translations")
+async def _translate(request: Request) -> Response:
+    return await _reply(request, "translate")
+
+
+async def _reply(request: Request, task: str) -> Response:
+    backend = request.app.state.backend
+    model: ServedModel = await backend.model()
+    if (whisper := model.whisper) is None:
+        raise InvalidRequestError(f"{model.name} is not a Whisper model, so it takes no audio.")
+    parts = await read_parts(request, body_chunks(request, limits.MAX_AUDIO_BYTES))
+    try:
+        form = parse_form(parts)
+        fields = _with_defaults(form, model)
+        async with _decoding:
+            job = await run_in_threadpool(_start_job, whisper, form, task, fields)
+    finally:
+        await parts.close()
+
+    async def respond(send: Any) -> None:
+        with _counted(job):
+            async with aclosing(_run(job, backend.client, model.entry_point)) as texts:
+                if job.is_streamed:
+                    # Until the first text, an error can still have its own HTTP status.
+                    await send(event_stream(_events(job, await anext(texts, ""), texts)))
+                    return
+                async for _ in texts:
+                    pass
+        result, temperature = job.result(), fields.get("temperature", 0)
+        spoken = whisper.languages.get(result.language or "", "english")
+        language = "english" if task == "translate" else spoken
+        details = {"task": task, "language": language, "temperature": temperature}
+        await send(render(result, form.response_format, details))
+
+    return WhileConnected(respond)
+
+
+def _with_defaults(form: AudioForm, model: ServedModel) -> dict[str, Any]:
+    """OpenAI's, where any temperature above 0 samples."""
+    fields = {"length_penalty": 1, "include_stop_words": False, **form.fields}
+    if fields.get("temperature"):
+        fields.setdefault("top_p", 1)
+    adapter = model.adapter_for(form.model)
+    if adapter and fields.setdefault("lora_name", adapter) != adapter:
+        raise InvalidRequestError("model and lora_name name different adapters.")
+    return fields
+
+
+def _start_job(
+    whisper: Whisper, form: AudioForm, task: str, fields: dict[str, Any]
+) -> TranscriptionJob:
+    is_timed, samples = form.response_format in TIMED_FORMATS, read_audio(form.file)
+    options = {"language": form.language, "task": task, "prompt": form.prompt}
+    return TranscriptionJob(whisper, samples, fields, timestamps=is_timed, **options)
+
+
+@contextmanager
+def _counted(job: TranscriptionJob) -> Iterator[None]:
+    """A small file can hold hours of samples, which stay in memory until its transcript ends."""
+    if sum(each.duration for each in _open_jobs) + job.duration > limits.MAX_OPEN_AUDIO_SECONDS:
+        hours = limits.MAX_OPEN_AUDIO_SECONDS / 3600
+        raise ApiError(429, f"The open requests would hold more than {hours:g} hours of audio.")
+    _open_jobs.add(job)
+    try:
+        yield
+    finally:
+        _open_jobs.remove(job)
+
+
+async def _run(job: TranscriptionJob, client: AsyncClient, core: str) -> AsyncGenerator[str, None]:
+    """Yields the text as it becomes final."""
+    async for call in iterate_in_threadpool(job.calls()):
+        arguments = {"model": core, EXACT_FEATURES: call.features, **call.fields}
+        if call.stream and await client.can_stream(core):
+            async with aclosing(client.stream(call.token_ids, **arguments)) as responses:
+                async for response in responses:
+                    if text := job.take(response):
+                        yield text
+        elif text := job.take(await client.generate(call.token_ids, **arguments)):
+            yield text
+    if job.result().finish_reason == "cancelled":
+        raise ApiError(503, "The server is shutting down, and cut this request short.")
+
+
+async def _events(
+    job: TranscriptionJob, first: str, rest: AsyncIterator[str]
+) -> AsyncIterator[bytes]:
+    try:
+        yield event({"type": "transcript.text.delta", "delta": first})
+        async for text in rest:
+            yield event({"type": "transcript.text.delta", "delta": text})
+        result = job.result()
+        done = {"text": result.text, "finish_reason": finish_reason(result)}
+        yield event({"type": "transcript.text.done", **done})
+    except Exception as error:
+        yield event(ApiError.of(error).body)
+    yield b"data: [DONE]\n\n"
