@@ -48,7 +48,7 @@ _OUTPUTS = """\
 ## Outputs
 
 A response covers one row of the request. W is the number of beams, best first; on a unary model it
-is also the number of sequences. The three texts have no batch axis, and outputs with no shape
+is also the number of sequences. The four texts have no batch axis, and outputs with no shape
 given are `[1, 1]`. What describes the prompt comes once, in the row's first response.
 """
 _PERF_OUTPUTS = "With `return_perf_metrics` these come too. Times are on a monotonic clock.\n"

@@ -26,12 +26,20 @@ class EngineLimits:
     logits_processors: tuple[str, ...]
 
     def read_prompt(self, request: Request) -> np.ndarray:
-        if (length := len(request.prompt_token_ids)) >= self.max_seq_len:
+        prompt, sampling = request.prompt_token_ids, request.sampling
+        if (kept := sampling.truncate_prompt_tokens) == -1:
+            # A limit as long as the context only says that the context is to end the output.
+            kept = self.max_seq_len - (
+                sampling.max_tokens if sampling.max_tokens < self.max_seq_len else 1
+            )
+        if kept:
+            prompt = prompt[-kept:]
+        if (length := len(prompt)) >= self.max_seq_len:
             raise InvalidRequestError(
                 f"The prompt (input_ids) has {length} tokens, but max_seq_len is "
                 f"{self.max_seq_len}, and that must leave room for a new token."
             )
-        token_ids = _TOKEN_IDS("input_ids", request.prompt_token_ids)
+        token_ids = _TOKEN_IDS("input_ids", prompt)
         if token_ids is None:
             raise InvalidRequestError("The prompt (input_ids) is empty, but needs a token.")
         return token_ids
@@ -61,7 +69,7 @@ def _check_against_vocabulary(sampling: SamplingConfig, vocab_size: int) -> None
     for name in ("end_id", "top_p_reset_ids", "guidance_start_token_id"):
         if getattr(sampling, name) not in (None, -1):
             check_token_ids(name, [getattr(sampling, name)], vocab_size)
-    for name in ("stop_token_ids", "logit_bias_ids", "draft_input_ids"):
+    for name in ("stop_token_ids", "logit_bias_ids", "allowed_token_ids", "draft_input_ids"):
         if getattr(sampling, name) is not None:
             check_token_ids(name, getattr(sampling, name), vocab_size)
     for name in ("stop_words_list", "bad_words_list"):

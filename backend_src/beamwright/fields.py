@@ -48,12 +48,23 @@ _LENGTH = (
          "End tokens, stop tokens and stop strings wait until then. A finished grammar does not."),
     _row("end_id", "INT32", SCALAR, "the model's",
          "Replaces the model's end tokens. -1 never stops."),
+    _row("ignore_eos", "BOOL", SCALAR, "false", "The model's end tokens do not stop it."),
     _row("stop_token_ids", "INT32", LIST, "none", "Further end tokens."),
     _row("pad_id", "INT32", SCALAR, "none", "Accepted and unused, as in TensorRT-LLM."),
     _row("stop_words", "STRING", LIST, "none",
          "Strings that end the sequence, wherever they fall in the generated text."),
     _row("stop_words_list", "INT32", WORD_LIST, "none", "Token sequences that end the sequence."),
-    _row("include_stop_words", "BOOL", SCALAR, "true", "Keeps what stopped it in the text."),
+    _row("include_stop_words include_stop_str_in_output", "BOOL", SCALAR, "true",
+         "Keeps what stopped it in the text."),
+)
+_PROMPT_AND_TEXT = (
+    _row("add_special_tokens", "BOOL", SCALAR, "true",
+         "Lets the tokenizer add its start token to a text. Token ids are taken as they are."),
+    _row("truncate_prompt_tokens", "INT32", SCALAR, "off",
+         "Keeps only the prompt's last tokens: this many, or for -1, what `max_tokens` leaves."),
+    _row("skip_special_tokens", "BOOL", SCALAR, "true", "Leaves special tokens out of the text."),
+    _row("keep_special_tokens", "STRING", LIST, "none",
+         "Special tokens that stay in the text all the same, and that a guide may write."),
 )
 _SAMPLING = (
     _row("temperature", "FP32", SCALAR, "unset",
@@ -87,6 +98,7 @@ _PENALTIES = (
     _row("bad_words", "STRING", LIST, "none", "Banned as written and with a leading space."),
     _row("bad_words_list", "INT32", WORD_LIST, "none",
          "Token sequences. The last token of one is banned once the rest ends the sequence."),
+    _row("allowed_token_ids", "INT32", LIST, "all", "Bans every other token, end tokens too."),
     _row("embedding_bias", "FP32", LIST, "none", "Added to the logits: one value for each token."),
     _row("embedding_bias_words", "STRING", LIST, "none",
          "Words whose every token gets the matching entry of `embedding_bias_weights`."),
@@ -118,6 +130,8 @@ _GUIDES = (
          "The model reasons freely up to this token, and the guide starts after it."),
     _row("guidance_start_text", "STRING", SCALAR, "none",
          "The same for a text, however the model spells it in tokens."),
+    _row("reasoning_start_text", "STRING", SCALAR, "none",
+         "The model reasons only if it starts with this text. Otherwise all it writes is answer."),
     _row("max_reasoning_tokens", "INT32", SCALAR, "3/4 of `max_tokens`",
          "The trigger is forced after this many tokens."),
 )
@@ -145,6 +159,8 @@ _VARIANTS = (
 )
 _QUEUEING = (
     _row("priority", "INT32", SCALAR, "0", "A lower one is admitted sooner and preempted later."),
+    _row("cache_salt", "STRING", SCALAR, "none",
+         "The prefix cache is shared only among requests with the same salt."),
 )
 _RESULTS = (
     _row("stream streaming", "BOOL", SCALAR, "false",
@@ -160,7 +176,8 @@ _RESULTS = (
     _row("return_generation_logits", "BOOL", SCALAR, "false", "Adds `generation_logits`."),
     _row("return_perf_metrics", "BOOL", SCALAR, "false",
          "Adds the request's times, KV cache blocks and draft counts."),
-    _row("return_num_input_tokens", "BOOL", SCALAR, "false", "Adds `num_input_tokens`."),
+    _row("return_num_input_tokens", "BOOL", SCALAR, "false",
+         "Adds `num_input_tokens` and `num_cached_tokens`."),
     _row("return_num_output_tokens", "BOOL", SCALAR, "false", "Adds `num_output_tokens`."),
 )
 # fmt: on
@@ -168,6 +185,7 @@ _RESULTS = (
 FIELDS_BY_TOPIC: Mapping[str, tuple[Field, ...]] = MappingProxyType(
     {
         "Length and stopping": _LENGTH,
+        "Prompt and text": _PROMPT_AND_TEXT,
         "Sampling": _SAMPLING,
         "Penalties, bans and bias": _PENALTIES,
         "Beam search": _BEAMS,
@@ -191,8 +209,6 @@ _OTHER_SERVERS_NAMES = {
     "max_new_tokens": "max_tokens",
     "num_beams": "beam_width",
     "do_sample": "top_p, where 1 asks for plain sampling",
-    "ignore_eos": "end_id, where -1 never stops",
-    "include_stop_str_in_output": "include_stop_words",
     **dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
         "guided_decoding_guide, with guided_decoding_guide_type",

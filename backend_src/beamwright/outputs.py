@@ -27,6 +27,8 @@ class SequenceOutput:
     text: str
     reasoning: str = ""
     finish_reason: FinishReason | None = None
+    stop_reason: str | None = None
+    """The stop string that ended it, or the id of the stop token."""
     log_probs: list[float] | None = None
     """One per generated token: the model's own, before any control."""
     cum_log_prob: float | None = None

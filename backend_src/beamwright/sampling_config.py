@@ -57,6 +57,12 @@ class SamplingConfig(_KnowsWhatWasGiven):
     max_tokens: int = _checked(checks.integer(1))
     stream: bool = _checked(checks.flag, False)
     priority: int = _checked(checks.integer(-(2**31)), 0)
+    cache_salt: str | None = _checked(checks.optional_word)
+
+    add_special_tokens: bool = _checked(checks.flag, True)
+    truncate_prompt_tokens: int | None = _checked(checks.integer(-1))
+    skip_special_tokens: bool = _checked(checks.flag, True)
+    keep_special_tokens: Sequence[str] = _checked(checks.words, ())
 
     temperature: float | None = _checked(_NOT_NEGATIVE)
     top_k: int = _checked(checks.integer(-1), 0)
@@ -74,6 +80,7 @@ class SamplingConfig(_KnowsWhatWasGiven):
     no_repeat_ngram_size: int = _checked(_COUNT, 0)
     bad_words: Sequence[str] = _checked(checks.words, ())
     bad_words_list: Sequence[Sequence[int]] = _checked(checks.token_words, ())
+    allowed_token_ids: np.ndarray | None = _checked(checks.array(np.int32, 1))
     embedding_bias: np.ndarray | None = _checked(_BIASES)
     embedding_bias_words: Sequence[str] = _checked(checks.tuple_of(checks.word), ())
     embedding_bias_weights: np.ndarray | None = _checked(_BIASES)
@@ -83,6 +90,7 @@ class SamplingConfig(_KnowsWhatWasGiven):
 
     min_tokens: int = _checked(_COUNT, 0)
     end_id: int | None = _checked(checks.integer(-1))
+    ignore_eos: bool = _checked(checks.flag, False)
     pad_id: int | None = _checked(checks.integer(-(2**31)))
     stop_token_ids: Sequence[int] = _checked(checks.tuple_of(_COUNT), ())
     stop_words: Sequence[str] = _checked(checks.words, ())
@@ -103,6 +111,7 @@ class SamplingConfig(_KnowsWhatWasGiven):
     complete_guide: bool = _checked(checks.flag, False)
     guidance_start_token_id: int | None = _checked(_COUNT)
     guidance_start_text: str | None = _checked(checks.optional_word)
+    reasoning_start_text: str | None = _checked(checks.optional_word)
     max_reasoning_tokens: int | None = _checked(_COUNT)
 
     num_draft_tokens: int | None = _checked(checks.integer(0, limits.MAX_DRAFT_TOKENS))
@@ -138,6 +147,10 @@ class SamplingConfig(_KnowsWhatWasGiven):
             object.__setattr__(self, spec.name, value)
         if self.max_tokens is None:
             raise InvalidRequestError("max_tokens is required.")
+        if self.truncate_prompt_tokens == 0:
+            raise _refusal("truncate_prompt_tokens", 0, "at least 1, or -1")
+        if self.ignore_eos and self.end_id not in (None, -1):
+            raise _refusal("end_id", self.end_id, "unset with ignore_eos")
         self._check_pairs()
         self._check_external_drafts()
         self._check_guide()
@@ -248,10 +261,11 @@ class SamplingConfig(_KnowsWhatWasGiven):
             raise InvalidRequestError(
                 "Give guidance_start_token_id or guidance_start_text, not both."
             )
-        if self.max_reasoning_tokens is not None and not self.has_reasoning_trigger:
-            raise InvalidRequestError(
-                "max_reasoning_tokens needs guidance_start_token_id or guidance_start_text."
-            )
+        for name in ("max_reasoning_tokens", "reasoning_start_text"):
+            if getattr(self, name) is not None and not self.has_reasoning_trigger:
+                raise InvalidRequestError(
+                    f"{name} needs guidance_start_token_id or guidance_start_text."
+                )
 
     def _check_complete_guide(self) -> None:
         if self.guided_decoding_guide_type not in JSON_GUIDE_TYPES:
@@ -263,6 +277,8 @@ class SamplingConfig(_KnowsWhatWasGiven):
         for name in ("no_repeat_ngram_size", "stop_words", "stop_words_list", "draft_input_ids"):
             if value := getattr(self, name):
                 raise _refusal(name, value, "unset with complete_guide")
+        if self.keep_special_tokens:
+            raise InvalidRequestError("keep_special_tokens must be unset with complete_guide.")
 
     def _check_beam_search(self) -> None:
         width = self.widest_beam

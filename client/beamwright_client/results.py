@@ -26,6 +26,8 @@ class Sequence:
     reasoning: str
     token_ids: list[int]
     finish_reason: FinishReason | None
+    stop_reason: str | None = None
+    """The stop string that ended it, or the id of the stop token."""
     log_probs: list[float] | None = None
     """One for each generated token among `token_ids`."""
     cum_log_prob: float | None = None
@@ -99,6 +101,8 @@ def _take_sequences(tensors: Tensors) -> list[Sequence]:
         "finish_reason": [reason or None for reason in reasons],
         "token_ids": [row.tolist() for row in _unpadded(tensors.pop("output_ids")[0], lengths)],
     }
+    if "stop_reason" in tensors:
+        columns["stop_reason"] = [text.decode() or None for text in tensors.pop("stop_reason").flat]
     # The gpt pipeline's ensemble has the second name, since an input there has the first.
     if (log_probs := tensors.pop("output_log_probs", tensors.pop("log_probs", None))) is not None:
         # A stream repeats all earlier ones.

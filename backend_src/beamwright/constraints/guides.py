@@ -1,6 +1,7 @@
 """From a request's guide and trigger fields to its `Guide`."""
 
 import math
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -14,7 +15,7 @@ from beamwright.constraints.token_sets import TokenSets
 from beamwright.errors import InvalidRequestError
 from beamwright.sampling_config import SamplingConfig
 from beamwright.text.tokenizer import Tokenizer
-from beamwright.text.trigger import Trigger, trigger_of
+from beamwright.text.trigger import Opener, Trigger, opener_of, trigger_of
 
 __all__ = ["Guide", "GuideCompiler", "GuideMatcher", "fill_masks"]
 
@@ -23,25 +24,34 @@ class GuideCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, model_end_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._tokens = TokenSets(tokenizer, vocab_size)
         # A finished grammar needs some token to end on, even with a model that names none.
         self._closing_ids = [token for token in model_end_ids if token < vocab_size] or [0]
-        self._grammars = GrammarCache(self._tokens.pieces)
+        self._vocabularies: dict[bool, tuple[TokenSets, GrammarCache]] = {}
+        self._lock = threading.Lock()
+        self._vocabulary(spells_special=False)
         self._watchdog = Watchdog()
 
     def submit(
         self, sampling: SamplingConfig, end_ids: Sequence[int], max_new_tokens: int
     ) -> Future[Guide]:
         """Never blocks. `end_ids` are the request's. Cancelling the future stops the compiling."""
-        trigger = trigger_of(sampling, self._tokenizer, self._vocab_size)
+        tokenizer = self._tokenizer.for_request(sampling)
+        trigger = trigger_of(sampling, tokenizer, self._vocab_size)
+        opener = opener_of(sampling, tokenizer, self._vocab_size)
+        kept = tokenizer.kept_ids(sampling) if sampling.guided_decoding_guide_type else frozenset()
+        tokens, grammars = self._vocabulary(spells_special=bool(kept))
+        barred = tokenizer.special_ids - kept if kept else ()
 
         def guide_with(grammar: Grammar | None) -> Guide:
             budget = room = _reasoning_budget(sampling, trigger, max_new_tokens)
             if grammar and sampling.complete_guide:
-                room = _spare_tokens(grammar, trigger, max_new_tokens)
+                room = _spare_tokens(grammar, opener, trigger, max_new_tokens)
             return Guide(
-                tokens=self._tokens,
+                tokens=tokens,
+                tokenizer=tokenizer,
+                barred_ids=frozenset(token for token in barred if token < self._vocab_size),
                 grammar=grammar,
+                opener=opener,
                 trigger=trigger,
                 watchdog=self._watchdog,
                 max_new_tokens=max_new_tokens,
@@ -54,14 +64,23 @@ class GuideCompiler:
 
         if sampling.guided_decoding_guide_type:
             source = (sampling.guided_decoding_guide_type, _guide_text(sampling))
-            return self._grammars.request(source, guide_with)
+            return grammars.request(source, guide_with)
         ready: Future[Guide] = Future()
         ready.set_result(guide_with(None))
         return ready
 
     def close(self) -> None:
-        self._grammars.close()
+        for _, grammars in list(self._vocabularies.values()):
+            grammars.close()
         self._watchdog.close()
+
+    def _vocabulary(self, spells_special: bool) -> tuple[TokenSets, GrammarCache]:
+        """A grammar is compiled for one vocabulary. Most servers never need the second."""
+        with self._lock:
+            if spells_special not in self._vocabularies:
+                tokens = TokenSets(self._tokenizer, self._vocab_size, spells_special)
+                self._vocabularies[spells_special] = tokens, GrammarCache(tokens.pieces)
+            return self._vocabularies[spells_special]
 
 
 def _guide_text(sampling: SamplingConfig) -> str:
@@ -77,16 +96,18 @@ def _guide_text(sampling: SamplingConfig) -> str:
     return text
 
 
-def _spare_tokens(grammar: Grammar, trigger: Trigger | None, max_new_tokens: int) -> int:
+def _spare_tokens(
+    grammar: Grammar, opener: Opener | None, trigger: Trigger | None, max_new_tokens: int
+) -> int:
     if grammar.shortest_answer == math.inf:
         raise InvalidRequestError(
             f"complete_guide needs an answer of at most {MAX_ENDING_BYTES} bytes that the model's "
             "tokens can spell, and this guide's shortest is none."
         )
     needed = int(grammar.shortest_answer) + len(trigger or ())
-    if needed > max_new_tokens:
+    if needed + len(opener or ()) > max_new_tokens:
         raise InvalidRequestError(
-            f"complete_guide needs {needed} tokens for the shortest answer"
+            f"complete_guide needs {needed + len(opener or ())} tokens for the shortest answer"
             f"{' and the trigger' if trigger else ''}, but max_tokens and the context leave "
             f"{max_new_tokens}."
         )

@@ -15,7 +15,8 @@ from beamwright.constraints.grammars.grammar import AutomatonParser, Grammar, Xg
 from beamwright.constraints.grammars.watchdog import Task, Watchdog
 from beamwright.constraints.token_sets import TokenSets, add_token
 from beamwright.errors import GenerationError
-from beamwright.text.trigger import Spelling, Trigger
+from beamwright.text.tokenizer import Tokenizer
+from beamwright.text.trigger import Opener, Spelling, Trigger
 
 Parser = XgrammarParser | AutomatonParser
 T = TypeVar("T")
@@ -30,7 +31,11 @@ class Guide:
     """
 
     tokens: TokenSets
+    tokenizer: Tokenizer
+    barred_ids: frozenset[int]
+    """Special tokens that `tokens` spells, but that this request's grammar may not write."""
     grammar: Grammar | None
+    opener: Opener | None
     trigger: Trigger | None
     watchdog: Watchdog
     max_new_tokens: int
@@ -49,6 +54,10 @@ class Guide:
     @cached_property
     def end_mask(self) -> np.ndarray:
         return self.tokens.mask_of(self.end_ids)
+
+    @cached_property
+    def unbarred_mask(self) -> np.ndarray:
+        return ~self.tokens.mask_of(self.barred_ids)
 
     @cached_property
     def has_two_parsers(self) -> bool:
@@ -85,6 +94,10 @@ class Guide:
         return AutomatonParser(grammar.automaton, grammar.endings if self.must_complete else None)
 
     def new_matcher(self) -> "GuideMatcher":
+        if self.opener:
+            return GuideMatcher(
+                self, None, _State(None, None, self.max_new_tokens, opening=_Opening())
+            )
         reasoning = None if self.trigger is None else _Reasoning(self.max_reasoning_tokens)
         return GuideMatcher(self, None, _State(None, reasoning, self.max_new_tokens))
 
@@ -95,6 +108,15 @@ class _Reasoning(NamedTuple):
     held: Spelling = Spelling()
 
 
+class _Opening(NamedTuple):
+    """A reply's start, while it may still become the opener. The grammar reads it meanwhile."""
+
+    seen: bytes = b""
+    held: bytes = b""
+    """Its text, should it turn out to be an answer."""
+    may_be_answer: bool = True
+
+
 class _State(NamedTuple):
     previous: "_State | None"
     reasoning: _Reasoning | None
@@ -102,6 +124,7 @@ class _State(NamedTuple):
     was_steered: bool = False
     parsed: bytes = b""
     """What the latest token gave the parser."""
+    opening: _Opening | None = None
 
 
 class GuideMatcher:
@@ -133,9 +156,19 @@ class GuideMatcher:
         held = reasoning.held if reasoning and reasoning.free_tokens else Spelling()
         return held.text_before(len(held.data))
 
+    @property
+    def held_answer(self) -> bytes:
+        """The reply's start that `accept` kept back, as it may be the opener's."""
+        opening = self._state.opening
+        return opening.held if opening and opening.may_be_answer else b""
+
+    @property
+    def _must_open(self) -> bool:
+        return self._state.opening is not None and not self._state.opening.may_be_answer
+
     def ends(self, token: int) -> bool:
         """Whether the token ends the sequence. In an unfinished grammar an end id is only text."""
-        if token not in self.guide.end_ids or self.is_reasoning:
+        if token not in self.guide.end_ids or self.is_reasoning or self._must_open:
             return False
         if self.guide.grammar is None:
             return True
@@ -169,6 +202,8 @@ class GuideMatcher:
             if state.previous is None:
                 raise ValueError(f"Fewer than {count} tokens were accepted.")
             parser_steps += bool(state.parsed)
+            if state.reasoning and state.previous.opening:
+                self._parser = None  # A new one reads the opener's start again.
             state = state.previous
         self._state = state
         if self._parser and parser_steps:
@@ -190,7 +225,7 @@ class GuideMatcher:
         if self._parser and isinstance(self._parser, XgrammarParser) == guide.uses_xgrammar:
             return self._parser
         parser, states = guide.new_parser(grammar), [self._state]
-        while states[-1].previous:
+        while states[-1].previous and not states[-1].reasoning:
             states.append(states[-1].previous)
         unread = [state for state in states if state.parsed]
 
@@ -237,6 +272,9 @@ class GuideMatcher:
             add_token(mask, guide.trigger.next_token(reasoning.held))
         elif guide.grammar is None:
             self._fill_free_mask(mask, may_end)
+        elif self._must_open:
+            mask[:] = 0
+            self._allow_opener(mask)
         else:
             task = self._ask(partial(self._start_grammar_mask, mask, may_end))
         if guide.is_too_slow:  # Any token will do, since `accept` fails.
@@ -266,12 +304,19 @@ class GuideMatcher:
     def _finish_mask(self, mask: np.ndarray, may_end: bool, parser: Parser) -> None:
         guide = self.guide
         guide.tokens.keep_valid_utf8(mask, self._state.parsed[-1:])
-        if not parser.is_completed():
-            return
-        if guide.ends_early:
-            mask &= ~guide.end_mask
-        if (guide.ends_early and may_end) or not mask.any():
-            mask |= guide.end_mask
+        if guide.barred_ids:
+            mask &= guide.unbarred_mask
+        if parser.is_completed():
+            if guide.ends_early:
+                mask &= ~guide.end_mask
+            if (guide.ends_early and may_end) or not mask.any():
+                mask |= guide.end_mask
+        self._allow_opener(mask)
+
+    def _allow_opener(self, mask: np.ndarray) -> None:
+        opener, opening = self.guide.opener, self._state.opening
+        if opener and opening and (token := opener.next_token(opening.seen)) is not None:
+            add_token(mask, token)
 
     def _tries_to_end(self, token: int) -> bool:
         return self.guide.ends_early and token in self.guide.end_ids
@@ -288,14 +333,42 @@ class GuideMatcher:
             return None
         if state.reasoning and self.guide.trigger:
             return self._advance_reasoning(state.reasoning, self.guide.trigger, token)
-        piece, left, is_steered = tokens.pieces[token], state.tokens_left - 1, self.is_steered
-        if self.guide.grammar and not (
-            tokens.may_follow(state.parsed[-1:], token)
+        if state.opening and self.guide.opener:
+            return self._advance_opening(state.opening, self.guide.opener, token)
+        return self._advance_answer(token)
+
+    def _advance_answer(self, token: int) -> tuple[bytes, bytes] | None:
+        state, guide = self._state, self.guide
+        piece = guide.tokenizer.text_bytes(token)
+        left, is_steered = state.tokens_left - 1, self.is_steered
+        if guide.grammar and not (
+            token not in guide.barred_ids
+            and guide.tokens.may_follow(state.parsed[-1:], token)
             and self._ask(lambda parser: parser.accept(piece, token, left))
         ):
             return None
         self._state = _State(state, None, left, is_steered, piece)
         return b"", piece
+
+    def _advance_opening(
+        self, opening: _Opening, opener: Opener, token: int
+    ) -> tuple[bytes, bytes] | None:
+        state, guide = self._state, self.guide
+        seen, left = opening.seen + guide.tokenizer.token_bytes(token), state.tokens_left - 1
+        added = self._advance_answer(token) if opening.may_be_answer else None
+        if added is None and token != opener.next_token(opening.seen):
+            return None
+        if (rest := opener.rest(seen)) is not None:
+            free_tokens = max(guide.max_reasoning_tokens - (guide.max_new_tokens - left), 0)
+            self._parser, self._state = None, _State(state, _Reasoning(free_tokens), left)
+            return rest, b""
+        if added is None:
+            self._state = _State(state, None, left, opening=_Opening(seen, may_be_answer=False))
+        elif opener.may_follow(seen):
+            self._state = self._state._replace(opening=_Opening(seen, opening.held + added[1]))
+        else:
+            return b"", opening.held + added[1]
+        return b"", b""
 
     def _advance_reasoning(
         self, reasoning: _Reasoning, trigger: Trigger, picked: int

@@ -18,8 +18,9 @@ _SECOND_BYTES = {
 class TokenSets:
     """For one model, whose vocabulary may be wider or narrower than its tokenizer's."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self.pieces = [tokenizer.text_bytes(token) for token in range(vocab_size)]
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, spells_special: bool = False) -> None:
+        piece_of = tokenizer.token_bytes if spells_special else tokenizer.text_bytes
+        self.pieces = list(map(piece_of, range(vocab_size)))
         """What each token adds to the text. A grammar allows none that adds nothing."""
         self.width = -(-vocab_size // 32)
         self.everything = self.mask_of(range(vocab_size))

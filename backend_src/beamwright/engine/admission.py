@@ -1,5 +1,6 @@
 """Resolves a request against the loaded model, once, on the caller's thread."""
 
+import hashlib
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -65,6 +66,9 @@ class Admission:
             imported = unpack_context(request.context_phase_params, runner, prompt, salt)
         # Only the blocks of requests that speculate hold the draft model's keys and values too.
         prefix_salt = salt + b"drafts" * bool(config.draft_model and settings.most_drafts)
+        if sampling.cache_salt:
+            prefix_salt += hashlib.sha256(sampling.cache_salt.encode()).digest()
+        tokenizer = self._tokenizer.for_request(sampling)
         asked = sampling.exclude_input_in_output
         excluded = config.exclude_input_in_output if asked is None else asked
         shown = prompt[prompt < runner.vocab_size].tolist()
@@ -77,7 +81,7 @@ class Admission:
             imported=imported,
             request=request,
             deliver=deliver,
-            prompt_text=None if excluded or sampling.stream else self._tokenizer.decode(shown),
+            prompt_text=None if excluded or sampling.stream else tokenizer.shown_text(shown),
             conditioning=conditioning,
             export=partial(pack_context, runner, prompt, salt) if request.context_only else None,
         )
@@ -95,6 +99,7 @@ class Admission:
         room = min(most - 1, short_until - len(prompt)) if len(prompt) <= short_until else most - 1
         given = sampling.draft_input_ids[:room]
         end_ids = self.defaults.end_ids if sampling.end_id is None else [sampling.end_id]
+        end_ids = () if sampling.ignore_eos else end_ids
         settings = RowSettings(
             sampling=sampling,
             prompt=prompt,

@@ -60,6 +60,7 @@ class Hypothesis:
             text=(prompt_text or "") + text,
             reasoning=reasoning,
             finish_reason=self.finish_reason,
+            stop_reason=self.transcript.stop_reason,
             log_probs=self.log_probs[start:] if scored else None,
             cum_log_prob=self.cum_log_prob if scored else None,
             beam_score=self.score if scored and rank is not None else None,

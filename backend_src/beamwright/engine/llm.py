@@ -91,7 +91,8 @@ class LLM:
 
     def _request(self, prompt: Prompt, sampling: SamplingConfig) -> Request:
         if isinstance(prompt, str):
-            prompt = self.engine.tokenizer.encode(field_checks.text("The prompt", prompt))
+            text = field_checks.text("The prompt", prompt)
+            prompt = self.engine.tokenizer.encode(text, sampling.add_special_tokens)
         return Request(prompt_token_ids=prompt, sampling=sampling)
 
     def _read(self, outbox: Outbox, ticket: Ticket) -> Iterator[RequestOutput]:

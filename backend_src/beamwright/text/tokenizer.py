@@ -1,5 +1,6 @@
 """A model's tokenizer, with the exact bytes of every token."""
 
+import copy
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, InvalidRequestError
 from beamwright.limits import MAX_PROMPT_BYTES
+from beamwright.sampling_config import SamplingConfig
 
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ANCHORS = ("", "\n", "0")
@@ -46,6 +48,8 @@ class Tokenizer:
             token.content: token_id for token_id, token in self._added.items() if token.special
         }
         self.special_ids = frozenset(self.special_tokens.values())
+        self.skipped_ids = self.special_ids
+        """The tokens that add no text."""
         sample = self._backend.encode("a")
         num_added = len(list(takewhile(lambda owner: owner is None, sample.sequence_ids)))
         self._opening: list[int] = sample.ids[:num_added]
@@ -76,6 +80,24 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return self._size
+
+    def for_request(self, sampling: SamplingConfig) -> "Tokenizer":
+        """This tokenizer, or a light copy that writes out the special tokens asked for."""
+        kept = self.kept_ids(sampling)
+        if sampling.skip_special_tokens and not kept:
+            return self
+        twin = copy.copy(self)
+        twin.vocabulary, twin._texts = self.vocabulary, self._texts
+        twin.skipped_ids = self.special_ids - kept if sampling.skip_special_tokens else frozenset()
+        return twin
+
+    def kept_ids(self, sampling: SamplingConfig) -> frozenset[int]:
+        for name in sampling.keep_special_tokens:
+            if name not in self.special_tokens:
+                raise InvalidRequestError.for_field(
+                    "A name in keep_special_tokens", name, "one of the model's special tokens"
+                )
+        return frozenset(self.special_tokens[name] for name in sampling.keep_special_tokens)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -119,6 +141,9 @@ class Tokenizer:
         known = [token_id for token_id in token_ids if 0 <= token_id < self._size]
         return self._backend.decode(known, skip_special_tokens=skip_special_tokens)
 
+    def shown_text(self, token_ids: Sequence[int]) -> str:
+        return self.decode([each for each in token_ids if each not in self.skipped_ids], False)
+
     @cached_property
     def has_dummy_prefix(self) -> bool:
         """Whether the space in a text's first token is no part of it, as in SentencePiece."""
@@ -129,11 +154,13 @@ class Tokenizer:
         return self.vocabulary[token_id] if 0 <= token_id < self._size else b""
 
     def text_bytes(self, token_id: int) -> bytes:
-        """Like `token_bytes`, but special tokens add nothing."""
-        return b"" if token_id in self.special_ids else self.token_bytes(token_id)
+        """Like `token_bytes`, but skipped tokens add nothing."""
+        return b"" if token_id in self.skipped_ids else self.token_bytes(token_id)
 
     def text_of(self, token_ids: Sequence[int]) -> bytes:
         """`text_bytes` of each, joined, with no call for each token."""
+        if self.skipped_ids is not self.special_ids:
+            return b"".join(map(self.text_bytes, token_ids))
         return b"".join(self._texts.take(token_ids, mode="clip").tolist())
 
     @cached_property

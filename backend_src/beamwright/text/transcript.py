@@ -37,7 +37,10 @@ class Transcript:
         self.matcher = matcher
         self.num_too_early = sampling.min_tokens
         """Tokens that it must still gain before it may end."""
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer.for_request(sampling)
+        self._stop_token_ids = sampling.stop_token_ids
+        self.stop_reason: str | None = None
+        """The stop string that ended it, or the stop token's id."""
         self._include_stops = sampling.include_stop_words
         self._stop_strings = StopWords(sampling.stop_words)
         # Token sequences are matched as strings with one character for each token.
@@ -59,7 +62,7 @@ class Transcript:
             return self._append_answer(picked, self._tokenizer.text_bytes(picked), may_stop)
         was_reasoning = self.matcher.is_reasoning
         reasoning, answer = self.matcher.accept(picked)
-        if not was_reasoning:
+        if not (was_reasoning or self.matcher.is_reasoning):
             return self._append_answer(picked, answer, may_stop)
         thought, self._unfinished = decode_piece(self._unfinished, reasoning)
         if self.matcher.is_reasoning:
@@ -72,6 +75,8 @@ class Transcript:
         """Returns the token that a pick adds, or -1, and the reason if it ends the text."""
         matcher = self.matcher
         if matcher.ends(picked) if matcher else picked in end_ids:
+            if picked in self._stop_token_ids:
+                self.stop_reason = str(picked)
             return -1, "length" if matcher and matcher.is_steered else "end_id"
         token = matcher.redirect(picked) if matcher else picked
         self.num_too_early -= 1
@@ -88,6 +93,7 @@ class Transcript:
             self._unfinished += self.matcher.held_reasoning
             self._release(self._flush(), "")
         else:
+            self._unfinished += self.matcher.held_answer if self.matcher else b""
             self._release("", self._held + self._flush())
             self._held = ""
 
@@ -113,13 +119,15 @@ class Transcript:
     def _append_answer(self, token: int | None, piece: bytes, may_stop: bool) -> bool:
         """`token` is None when the piece is only what follows the trigger within a token."""
         new, self._unfinished = decode_piece(self._unfinished, piece)
-        text = self._held + new
+        text, open_text = self._held + new, self._open_text
         string_span = self._match_strings(token, new, may_stop) if self._stop_strings else None
         sequence_span = None
         if self._stop_sequences and token is not None:
             sequence_span = self._match_sequences(token, len(new), may_stop)
 
         if span := string_span or sequence_span:
+            seen = max(text, open_text + new, key=len)
+            self.stop_reason = seen[len(seen) - span[0] : len(seen) - span[1]] or None
             self._release("", text[: len(text) - span[self._include_stops]])
             self._held, self._unfinished = "", b""
             return True

@@ -201,3 +201,17 @@ def _embedding_bias(probe):
 )
 def _bias(probe, contrast):
     assert contrast()[0].texts == ["y" * 8]
+
+
+@proves("ignore_eos")
+def _ignore_eos(probe):
+    script = probe.script(["a", probe.eos, *"bcdefg"]) | {"stop_token_ids": [probe.token("d")]}
+    given, omitted = probe.contrast(True, False, **script)
+    assert texts_of([given, omitted]) == ["abc", "a"]
+    assert given.responses[-1]["stop_reason"].item() == str(probe.token("d")).encode()
+
+
+@proves("allowed_token_ids")
+def _allowed_token_ids(probe):
+    allowed = [*map(probe.token, "xyz")]
+    assert set(probe.contrast(allowed, [], **HOT)[0].ids[0]) <= set(allowed)

@@ -1,5 +1,6 @@
 """Proofs of the fields that vary the model, and of those that shape the response."""
 
+import uuid
 from itertools import pairwise
 
 import numpy as np
@@ -133,3 +134,32 @@ def _logits_processors(probe):
 def _priority(probe):
     """It acts only on a full server, which tests/end_to_end/test_pressure.py has."""
     assert probe.agree(probe.ask(-3, **LOGITS), probe.ask(None, **LOGITS))
+
+
+@proves("cache_salt")
+def _cache_salt(probe):
+    def cached(salt):
+        answer = probe.ask(salt, prompt="x" * 40, return_num_input_tokens=True)
+        return answer["num_cached_tokens"].item()
+
+    salt = uuid.uuid4().hex
+    cached(None)
+    assert [cached(salt), cached(salt), cached(None)] == [0, 32, 32]
+
+
+@proves("truncate_prompt_tokens")
+def _truncate_prompt_tokens(probe):
+    given, _ = probe.contrast(3, -1, exclude_input_in_output=False, max_tokens=1)
+    assert given.ids[0][:-1] == probe.prompt_ids[-3:]
+
+
+@proves("skip_special_tokens")
+def _skip_special_tokens(probe):
+    script = probe.script(["a", probe.token("<|im_start|>"), *"bcdefg"])
+    assert texts_of(probe.contrast(False, True, **script)) == ["a<|im_start|>bcdefg", "abcdefg"]
+
+
+@proves("add_special_tokens")
+def _add_special_tokens(probe):
+    """This tokenizer adds none. That of tests/end_to_end/test_other_wires.py does."""
+    assert probe.agree(probe.ask(False, **LOGITS), probe.ask(None, **LOGITS))

@@ -122,3 +122,20 @@ def _draft_acceptance_threshold(probe):
     tokens, logits = _draft(probe, 50)
     given, omitted = probe.contrast(1e-9, None, draft_input_ids=tokens, draft_logits=logits, **HOT)
     assert (given.ids[0][:2], len(given.ids[0]), len(omitted.ids[0])) == (tokens, 3, 1)
+
+
+@proves("reasoning_start_text")
+def _reasoning_start_text(probe):
+    others = {**_DIGIT, **probe.script("abcd7"), "guidance_start_text": "d"}
+    answers = [*probe.contrast("ab", "", **others), probe.ask("z", **others)]
+    assert [answer.sequences[0].reasoning for answer in answers] == ["c", "abc", ""]
+    assert texts_of(answers) == ["7"] * 3
+
+
+@proves("keep_special_tokens")
+def _keep_special_tokens(probe):
+    name = "<|im_start|>"
+    script = probe.script(["a", probe.token(name), *"bcdefg"])
+    assert texts_of(probe.contrast([name], [""], **script)) == [f"a{name}bcdefg", "abcdefg"]
+    guide = {"guided_decoding_guide_type": "choice", "guided_decoding_guide": f'["a{name}"]'}
+    assert probe.ask([name], **script, **guide).ids == [[*map(probe.token, ["a", name])]]

@@ -12,11 +12,13 @@ from beamwright.constraints.automata.expressions import Expressions, Node
 from beamwright.constraints.grammars.grammar import Grammar
 from beamwright.constraints.grammars.limits import MAX_JSON_DEPTH, MAX_WHITESPACE
 from beamwright.constraints.grammars.patterns import portable_regex
+from beamwright.constraints.json_schema.markup import write_markup
 from beamwright.constraints.json_schema.shapes import Shapes
 from beamwright.constraints.json_schema.syntax import write_json
 from beamwright.constraints.json_schema.xgrammar_form import exact_schema, narrowed_schema
 
 _ANY_JSON = {"type": ["object", "array"]}
+_ANY_OBJECT = {"type": "object"}
 _COUNTED_CHARACTER = r"([^\"\\\r\n])"
 _COUNTED_JSON_CHARACTER = r"([^\0-\x1f\"\\])"
 _MISPRINTED = re.compile(r"\[\\(\^|x5[eE]|u005[eE])|\"[^\"\[\n]*\\(0|x00|u0000)")
@@ -49,6 +51,32 @@ def convert(guide_type: str, guide: str) -> Grammar:
             structure = {"type": "json_schema", "json_schema": _parse_json(guide)}
         case _:
             structure = {"type": "json_schema", "json_schema": _ANY_JSON}
+    try:
+        return _convert_tag(structure)
+    except ValueError:
+        if (relaxed := _relaxed(structure)) == structure:
+            raise
+    return _convert_tag(relaxed)
+
+
+def _relaxed(part: Any) -> Any:
+    """With any object in place of each schema that cannot be enforced, and is not `strict`."""
+    match part:
+        case {"json_schema": _, "strict": False}:
+            try:
+                _convert_tag(part)
+            except ValueError:
+                return part | {"json_schema": _ANY_OBJECT}
+        case {"json_schema": _}:
+            pass
+        case dict():
+            return {key: _relaxed(value) for key, value in part.items()}
+        case list():
+            return list(map(_relaxed, part))
+    return part
+
+
+def _convert_tag(structure: Any) -> Grammar:
     try:
         return _Tag(only_xgrammar=False).convert(structure)
     except UnreadableError:
@@ -108,15 +136,22 @@ class _Tag:
             raise ValueError(_NO_VALUE)
         whitespace = int(part.get("max_whitespace_cnt") or MAX_WHITESPACE)
         is_json = part["type"] == "json_schema" and part.get("style", "json") == "json"
+        if markup := part.get("markup"):
+            if self._only_xgrammar:
+                raise ValueError("markup is not supported beside what only xgrammar can enforce")
+            return self._own_rule(write_markup(shapes, whitespace, markup))
         if self._only_xgrammar or not is_json or part.get("excludes"):
             schema = narrowed_schema(shapes)
         elif exact := exact_schema(shapes):
             schema = exact
         else:
-            name = f"beamwright_schema_{len(self._own_rules)}"
-            self._own_rules[name] = write_json(shapes, whitespace)
-            return {"type": "grammar", "grammar": f'root ::= {name}\n{name} ::= "?"'}
+            return self._own_rule(write_json(shapes, whitespace))
         return part | {"json_schema": schema, "max_whitespace_cnt": whitespace}
+
+    def _own_rule(self, rule: Node) -> dict[str, Any]:
+        name = f"beamwright_schema_{len(self._own_rules)}"
+        self._own_rules[name] = rule
+        return {"type": "grammar", "grammar": f'root ::= {name}\n{name} ::= "?"'}
 
 
 def _parse_json(text: str) -> Any:

@@ -39,6 +39,11 @@ class Strings:
         quote = self._build.literal(b'"')
         return self._build.sequence(quote, contents, quote)
 
+    def raw(self, case: Case, end_mark: str) -> Node:
+        """With no quotes and no escapes, and so without the mark that ends it."""
+        unlike = (*case.unlike_patterns, "".join(f"\\u{ord(each):04x}" for each in end_mark))
+        return self._contents(case.patterns, unlike, case.other_than, case.fewest, case.most, True)
+
     def admits(self, case: Case, text: str) -> bool:
         return (
             case.fewest <= len(text) <= case.most
@@ -66,8 +71,9 @@ class Strings:
         other_than: tuple[str, ...],
         fewest: int,
         most: float,
+        is_raw: bool = False,
     ) -> Node:
-        build, spell = self._build, self._speller.in_json
+        build, spell = self._build, self._speller.utf8 if is_raw else self._speller.in_json
         if not (like or unlike or other_than):
             return build.repeat(spell(EVERY_SYMBOL), fewest, most)
         if len(like) == 1 and not (unlike or other_than or fewest or most < math.inf):

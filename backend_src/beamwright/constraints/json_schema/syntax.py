@@ -10,7 +10,6 @@ from beamwright.constraints.automata.symbols import symbols_of
 from beamwright.constraints.json_schema.document import Term, both
 from beamwright.constraints.json_schema.shapes import (
     Array,
-    Object,
     Scalars,
     Shape,
     Shapes,
@@ -22,10 +21,10 @@ _MAX_RULES = 4 * MAX_STATES
 
 
 def write_json(shapes: Shapes, most_whitespace: int) -> Node:
-    return _Writer(shapes, most_whitespace).write()
+    return JsonWriter(shapes, most_whitespace).write()
 
 
-class _Writer:
+class JsonWriter:
     """Rules are defined from a list and not by recursion, since an object may be very long.
 
     Within an array or an object, a rule stands for the rest of it. Containers are passed by their
@@ -44,7 +43,7 @@ class _Writer:
         self._term = shapes.root
 
     def write(self) -> Node:
-        root = self._value(self._shapes.root)
+        root = self._root()
         while self._undefined:
             rule, self._term, body, arguments = self._undefined.pop()
             with self._shapes.located(self._term):
@@ -54,6 +53,9 @@ class _Writer:
                     )
                 self._build.define(rule, body(*arguments))
         return root
+
+    def _root(self) -> Node:
+        return self._value(self._shapes.root)
 
     def _rule(self, body: Callable[..., Node], *arguments: Hashable) -> Node:
         key = (body, arguments)
@@ -124,7 +126,7 @@ class _Writer:
         goes_on = self._rule(self._next_member, container, index, count)
         return build.choice(
             [
-                build.literal(b"}") if may_end else NOTHING,
+                self._closing(container) if may_end else NOTHING,
                 build.sequence(lead, goes_on) if count < shape.most else NOTHING,
             ]
         )
@@ -132,23 +134,23 @@ class _Writer:
     def _next_member(self, container: int, index: int, count: int) -> Node:
         build, shape = self._build, self._containers[container]
         if index == len(shape.members):
-            return self._unlisted_members(shape, count)
+            return self._unlisted_members(container, count)
         name, value, is_required = shape.members[index]
         after = count + 1 if shape.most < math.inf else min(count + 1, shape.fewest)
         member = build.sequence(
-            *(self._shapes.literals([name]), self._colon, self._value(value), self._space),
-            self._members(container, index + 1, after, self._comma),
+            self._member(container, self._key(container, name), value),
+            self._members(container, index + 1, after, self._separator(container)),
         )
         if is_required:
             return member
         return build.choice([member, self._rule(self._next_member, container, index + 1, count)])
 
-    def _unlisted_members(self, shape: Object, count: int) -> Node:
-        build = self._build
+    def _unlisted_members(self, container: int, count: int) -> Node:
+        build, shape, comma = self._build, self._containers[container], self._separator(container)
 
         def one_of(members: tuple[Unlisted, ...]) -> Node:
             return build.choice(
-                build.sequence(member.text, self._colon, self._value(member.value), self._space)
+                self._member(container, self._unlisted_key(container, member), member.value)
                 for member in members
             )
 
@@ -156,7 +158,22 @@ class _Writer:
             return NOTHING
         other, more = one_of(shape.others), shape.most - count - 1
         if shape.last:
-            parts = [build.repeat(build.sequence(other, self._comma), 0, more), one_of(shape.last)]
+            parts = [build.repeat(build.sequence(other, comma), 0, more), one_of(shape.last)]
         else:
-            parts = [other, build.repeat(build.sequence(self._comma, other), 0, more)]
-        return build.sequence(*parts, build.literal(b"}"))
+            parts = [other, build.repeat(build.sequence(comma, other), 0, more)]
+        return build.sequence(*parts, self._closing(container))
+
+    def _key(self, container: int, name: str) -> Node:
+        return self._shapes.literals([name])
+
+    def _unlisted_key(self, container: int, member: Unlisted) -> Node:
+        return member.text
+
+    def _member(self, container: int, key: Node, value: Term) -> Node:
+        return self._build.sequence(key, self._colon, self._value(value), self._space)
+
+    def _separator(self, container: int) -> Node:
+        return self._comma
+
+    def _closing(self, container: int) -> Node:
+        return self._build.literal(b"}")

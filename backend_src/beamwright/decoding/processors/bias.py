@@ -23,6 +23,11 @@ class Bias:
                 tokens = np.unique(np.array(word, np.int64))
                 check_token_ids("embedding_bias_words", tokens, settings.vocab_size)
                 parts.append((tokens, weight))
+        if sampling.allowed_token_ids is not None:
+            is_banned = np.ones(settings.vocab_size, bool)
+            is_banned[sampling.allowed_token_ids] = False
+            if is_banned.any():
+                parts.append((np.flatnonzero(is_banned), np.array(-np.inf)))
         if not parts:
             return None
         total = np.zeros(settings.vocab_size)

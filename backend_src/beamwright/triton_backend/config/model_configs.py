@@ -84,6 +84,7 @@ def text_steps(
     can name a missing text: Triton fails a step with no inputs by itself, and obscurely.
     """
     seen = {"QUERY": "text_input", "REQUEST_OUTPUT_LEN": "max_tokens", "stop": "stop"}
+    seen["add_special_tokens"] = "add_special_tokens"
     tokenized = dict(tensors.TOKENIZED_AS) | same_names([tensors.RECEIVED_AT])
     return [
         EnsembleStep(PREPROCESSING, seen, tokenized),

@@ -51,10 +51,12 @@ CORE_INPUTS = (*TOKEN_INPUTS, *FIELD_INPUTS, STOP, *CORE_PLACEHOLDERS, PHASE_PAR
 
 # fmt: off
 TEXT_OUTPUTS = (
-    TensorSpec("text_output", "STRING", LIST, "`[W]`. Special tokens are skipped."),
+    TensorSpec("text_output", "STRING", LIST, "`[W]`."),
     TensorSpec("reasoning_output", "STRING", LIST, "`[W]`. The text before the reasoning trigger."),
     TensorSpec("finish_reason", "STRING", LIST,
                "`[W]`. `end_id`, `stop_words`, `length` or `cancelled`; empty until the end."),
+    TensorSpec("stop_reason", "STRING", LIST,
+               "`[W]`, once a stop string or a stop token ends one: that string, or that id."),
 )
 PERF_OUTPUTS = (
     TensorSpec("arrival_time_ns", "INT64", SCALAR, "When the engine got the request."),
@@ -93,6 +95,7 @@ RESULT_OUTPUTS = (
                "`[1, prompt - 1, n]`, when `num_top_log_probs` is set too."),
     TensorSpec("prompt_top_log_probs", "FP32", MATRIX, "`[1, prompt - 1, n]`, likewise."),
     TensorSpec("num_input_tokens", "INT32", SCALAR, "The prompt's length."),
+    TensorSpec("num_cached_tokens", "INT32", SCALAR, "How much of it the prefix cache held."),
     TensorSpec("num_output_tokens", "INT32", SCALAR, "Generated tokens in this response."),
 )
 # fmt: on
@@ -134,6 +137,7 @@ PREPROCESSING_INPUTS = (
     TensorSpec("EMBEDDING_BIAS_WEIGHTS", "FP32", LIST),
     TensorSpec("END_ID", "INT32", SCALAR),
     TensorSpec("PAD_ID", "INT32", SCALAR),
+    TensorSpec("add_special_tokens", "BOOL", SCALAR),
     STOP,
 )
 PREPROCESSING_OUTPUTS = (

@@ -48,7 +48,8 @@ class TritonPythonModel:
         if "text_input" not in inputs:
             raise InvalidRequestError("text_input is required.")
         query = pb_utils.Tensor("QUERY", inputs.pop("text_input").as_numpy())
-        tokenized = relayed.ask(PREPROCESSING, [query], dict(TOKENIZED_AS))
+        options = [inputs[name] for name in inputs.keys() & {"add_special_tokens"}]
+        tokenized = relayed.ask(PREPROCESSING, [query, *options], dict(TOKENIZED_AS))
         return inputs | {
             new: pb_utils.Tensor(new, tokenized[old].as_numpy()) for old, new in TOKENIZED_AS
         }

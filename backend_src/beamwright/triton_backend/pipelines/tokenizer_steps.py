@@ -65,10 +65,11 @@ class Preprocessor:
 
     def _encode_prompts(self) -> list[np.ndarray]:
         prompts = []
+        adds = self._given_or("add_special_tokens", self._add_special_tokens)
         for index, (query,) in enumerate(self._inputs["QUERY"]):
             with naming_row(index, self._num_rows):
                 text = arrays.decode_text("text_input", query)
-                token_ids = self._tokenizer.encode(text, self._add_special_tokens)
+                token_ids = self._tokenizer.encode(text, bool(adds[index, 0]))
             prompts.append(np.array(token_ids, np.int32))
         return prompts
 

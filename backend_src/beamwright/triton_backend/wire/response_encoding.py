@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from beamwright.engine_config import BLOCK_SIZE
 from beamwright.outputs import PromptOutput, RequestOutput, SequenceOutput
 from beamwright.sampling_config import SamplingConfig
 from beamwright.triton_backend.config import tensors
@@ -26,6 +27,7 @@ class RowEncoder:
         self._sampling = sampling
         self._vocab_size = vocab_size
         self._unary = unary
+        self._is_first = True
         self._log_probs_so_far: defaultdict[int, list[float]] = defaultdict(list)
 
     def encode(self, output: RequestOutput) -> Iterator[Response]:
@@ -41,6 +43,7 @@ class RowEncoder:
                 response |= _prompt_tensors(output.prompt)
             if output.context_phase_params is not None and position == 0:
                 response[phases.PAYLOAD] = phases.encode(output.context_phase_params)
+            self._is_first = False
             yield response
 
     def _sequences(self, sequences: Sequence[SequenceOutput]) -> Response:
@@ -51,6 +54,9 @@ class RowEncoder:
             "output_ids": _padded([one.token_ids for one in sequences], np.int32),
             "sequence_length": np.array([[len(one.token_ids) for one in sequences]], np.int32),
         }
+        if any(one.stop_reason for one in sequences):
+            reasons = [one.stop_reason or "" for one in sequences]
+            response["stop_reason"] = arrays.encode_texts(reasons)
         if count := self._sampling.num_top_log_probs:
             ids = [one.top_log_prob_ids for one in sequences]
             values = [one.top_log_probs for one in sequences]
@@ -65,6 +71,8 @@ class RowEncoder:
         counts = {"batch_index": self._index, "sequence_index": sequences[0].index}
         if self._sampling.return_num_input_tokens:
             counts["num_input_tokens"] = output.num_input_tokens
+            if self._is_first:
+                counts["num_cached_tokens"] = output.metrics.kv_cache_reused_blocks * BLOCK_SIZE
         if self._sampling.return_num_output_tokens:
             counts["num_output_tokens"] = sum(one.num_generated for one in sequences)
         response = {name: np.array([[count]], np.int32) for name, count in counts.items()}

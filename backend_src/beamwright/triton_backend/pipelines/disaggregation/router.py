@@ -24,7 +24,7 @@ _ROW = "batch_index"
 _PROMPT_SWITCHES = ("return_context_logits", "return_prompt_log_probs")
 _PROMPT_OUTPUTS = frozenset(
     ("context_logits", "prompt_log_probs", "prompt_top_log_prob_ids", "prompt_top_log_probs")
-)
+) | {"num_cached_tokens"}
 
 
 class Router:
@@ -83,7 +83,7 @@ class Router:
         for tensors in self._generate(relayed, inputs, wanted | {_ROW}):
             response = _by_name(tensors)
             index = _row_of(response)
-            response, rows[index] = rows[index] | response, {}
+            response, rows[index] = response | rows[index], {}
             if kept := [tensor for name, tensor in response.items() if name in wanted]:
                 yield kept
 
