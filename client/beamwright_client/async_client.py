@@ -14,6 +14,8 @@ from beamwright_client.transport import ModelMetadata, Transport
 ProtocolName = Literal["grpc", "http"]
 TEXT_MODEL = "ensemble"
 _TOKEN_MODEL = "tensorrt_llm"
+_RENAMED_TOKEN_MODEL = "beamwright_core"
+"""In the llmapi pipeline, where `tensorrt_llm` takes text."""
 _DEFAULT_URLS = {"grpc": "127.0.0.1:8001", "http": "127.0.0.1:8000"}
 
 
@@ -87,10 +89,10 @@ class AsyncClient:
     async def _results(
         self, prompt: Prompt, name: str | None, fields: Mapping[str, Any], stream: bool
     ) -> AsyncGenerator[Result, None]:
-        name = name or (self._text_model if isinstance(prompt, str) else _TOKEN_MODEL)
-        if name not in self._models:
-            self._models[name] = await self._connection().describe(name)
-        model = self._models[name]
+        is_text = isinstance(prompt, str)
+        model = await self._describe(name or (self._text_model if is_text else _TOKEN_MODEL))
+        if not (name or is_text or "input_ids" in model.inputs):
+            model = await self._describe(_RENAMED_TOKEN_MODEL)
         call = Call(
             self._connection(), model, request_tensors(model, prompt, fields, stream=stream)
         )
@@ -104,6 +106,11 @@ class AsyncClient:
                 raise UnavailableError(f"Triton at {self._url} hung up before the request ended.")
         finally:
             self._release(call)
+
+    async def _describe(self, name: str) -> ModelMetadata:
+        if name not in self._models:
+            self._models[name] = await self._connection().describe(name)
+        return self._models[name]
 
     def _connection(self) -> Transport:
         if self._is_closed:

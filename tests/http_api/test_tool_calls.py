@@ -1,10 +1,9 @@
 import json
 
 import pytest
+from beamwright.http_api.chat.tool_calls import ToolCallReader, write_call
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from beamwright.http_api.chat.tool_calls import ToolCallReader, write_call
 
 AWKWARD_TEXT = st.lists(
     st.sampled_from(["a", " ", "\n", "}", '"', "<", "é", "}\n</tool_call>", '", "arguments": '])

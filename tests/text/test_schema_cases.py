@@ -4,8 +4,8 @@ import json
 import random
 
 import pytest
-
 from beamwright.http_api.chat.tool_calls import only_calls, write_call
+
 from beamwright.http_api.openai.schemas import Function
 from tests.support.documented_form import validator_of
 from tests.support.guides import allows, compiled, random_text

@@ -84,12 +84,16 @@ def add_api_key(group: argparse._ActionsContainer, purpose: str) -> None:
 
 
 def add_openai_flags(group: argparse._ActionsContainer) -> None:
-    add_api_key(group, "bearer token that the OpenAI routes ask for; Triton's ports stay open")
+    add_api_key(group, "the key that the OpenAI routes ask for; Triton's ports stay open")
     group.add_argument(
         "--reasoning-end",
         type=_not_empty,
         metavar="TEXT",
-        help="text that ends the model's reasoning in a chat, such as </think>",
+        help="text that ends the model's reasoning in a chat, such as </think>; "
+        "auto finds it in the chat template",
+    )
+    group.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's"
     )
     group.add_argument(
         "--served-model-name",

@@ -3,11 +3,15 @@
 import argparse
 
 from beamwright.commands import flags
+from beamwright.commands.chat_template import read_chat_template
 from beamwright.launch import addresses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_triton_address(parser)
+    parser.add_argument(
+        "--triton-metrics", metavar="HOST:PORT", help="Triton's metrics address, for /metrics"
+    )
     flags.add_host(parser)
     flags.add_port(parser, "--port", addresses.OPENAI_PORT)
     flags.add_openai_flags(parser)
@@ -22,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     host = addresses.resolve_host(arguments.host)
     addresses.require_free(host, {"--port": arguments.port})
+    path = arguments.chat_template
+    template = None if path is None else read_chat_template(path)
 
     from beamwright.http_api import server
     from beamwright.http_api.settings import OpenAISettings
@@ -29,10 +35,12 @@ def run(arguments: argparse.Namespace) -> None:
     server.run(
         OpenAISettings(
             triton_url=arguments.triton,
+            metrics_url=arguments.triton_metrics,
             host=host,
             port=arguments.port,
             api_key=arguments.api_key,
             reasoning_end=arguments.reasoning_end,
+            chat_template=template,
             served_model_name=arguments.served_model_name,
             tokenizer=arguments.tokenizer,
             trust_remote_code=arguments.trust_remote_code,

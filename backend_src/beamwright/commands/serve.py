@@ -6,6 +6,7 @@ import json
 import shlex
 
 from beamwright.commands import flags
+from beamwright.commands.chat_template import read_chat_template
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.launch import addresses as network
@@ -16,7 +17,7 @@ from beamwright.triton_backend.repository import DRAIN_SECONDS
 
 _LONGEST_DRAIN_SECONDS = 24 * 3600
 _EXAMPLE = {"text_input": "The capital of France is", "max_tokens": 16}
-_PASSED_TO_OPENAI = ("reasoning_end", "served_model_name")
+_PASSED_TO_OPENAI = ("chat_template", "reasoning_end", "served_model_name")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = flags.engine_config_from(arguments)
     openai_flags = _openai_flags(arguments)
+    path = arguments.chat_template
+    template = None if path is None else read_chat_template(path)
     addresses = Addresses(
         host=network.resolve_host(arguments.host),
         http_port=arguments.http_port,
@@ -61,6 +64,10 @@ def run(arguments: argparse.Namespace) -> None:
         environment = _loading_environment(config, workspace)
         supervisor.start_triton(repository, environment)
         if addresses.openai_port is not None:
+            if template is not None:  # The file may be a pipe, which can be read only once.
+                copy = workspace.folder / "chat_template.jinja"
+                copy.write_text(template, encoding="utf-8")
+                openai_flags.append(f"--chat-template={copy}")
             key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
             supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)
         supervisor.wait_until_ready()

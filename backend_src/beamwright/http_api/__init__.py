@@ -1,4 +1,4 @@
-"""OpenAI-compatible routes in front of Triton's core model.
+"""OpenAI's and Anthropic's routes in front of Triton's core model.
 
-body -> schemas -> job -> Triton -> deltas -> choices -> JSON or server-sent events
+body -> conversation -> plan -> Triton -> deltas -> events -> JSON or server-sent events
 """

@@ -9,9 +9,14 @@ from beamwright.errors import ConfigError
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.served_model import CORE_MODEL, ServedModel
 from beamwright.http_api.settings import OpenAISettings
+from beamwright.triton_backend.config.model_configs import RENAMED_CORE
 from beamwright_client import AsyncClient, ClientError
 
-_ENGINES_BY_ENTRY_POINT = {CORE_MODEL: CORE_MODEL, "disaggregated_serving_bls": "context"}
+_ENGINES_BY_ENTRY_POINT = {
+    RENAMED_CORE: RENAMED_CORE,
+    CORE_MODEL: CORE_MODEL,
+    "disaggregated_serving_bls": "context",
+}
 """The models that take token ids, each with the one whose config names the tokenizer."""
 _IMAGE_ENCODER = "multimodal_encoders"
 _POLL_SECONDS = 0.2

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape, and the HTTP status that each kind gets."""
 
 import logging
+import re
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -18,6 +19,8 @@ _STATUSES = (
     (ConfigError, 503),
     (client.ClientError, 500),
 )
+CONTEXT_EXCEEDED = "context_length_exceeded"
+_OVERLONG = re.compile(r"but max_seq_len is \d+|^The prompt has \d+ bytes")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -36,6 +39,10 @@ class ApiError(Exception):
         if isinstance(error, HTTPException):
             return cls(error.status_code, f"{error.detail}.")
         for kind, status in _STATUSES:
+            if isinstance(error, kind) and status == 400 and _OVERLONG.search(str(error)):
+                # Frameworks look for these words, and then trim their history.
+                message = f"The request exceeds this model's maximum context length. {error}"
+                return cls(status, message, code=CONTEXT_EXCEEDED)
             if isinstance(error, kind):
                 return cls(status, str(error))
         logger.error("A request failed unexpectedly.", exc_info=error)

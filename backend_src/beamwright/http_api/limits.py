@@ -16,3 +16,6 @@ MAX_LOGITS = 2**21
 """Logits and prompt log-probabilities in one reply, over all its choices."""
 PROMPTS_AT_ONCE = 64
 """Of one request. The rest wait here, so that a long list cannot fill the queue."""
+MAX_STORED_RESPONSES = 4096
+MAX_STORED_BYTES = 128 * 2**20
+"""Of the stored responses' JSON, each with all the history before it."""

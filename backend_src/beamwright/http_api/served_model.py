@@ -1,6 +1,7 @@
 """What this server must know of the model behind Triton."""
 
 import json
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from beamwright.text.tokenizer import Tokenizer
 CORE_MODEL = "tensorrt_llm"
 IMAGE_ENTRY_POINT = "tensorrt_llm_bls"
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
@@ -26,6 +29,8 @@ class ServedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     reasoning_end: str | None
+    max_seq_len: int | None = None
+    """Known only where the server was given one."""
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     """The checkpoint's, which go before OpenAI's."""
     created: int = field(default_factory=lambda: int(time.time()))
@@ -47,19 +52,29 @@ class ServedModel:
         tokenizer.token_bytes(0)  # Builds the table of tokens now, not during a request.
         if takes_images and (template := _processors_template(source, revision)):
             tokenizer.pretrained.chat_template = template
+        if settings.chat_template:
+            tokenizer.pretrained.chat_template = settings.chat_template
         if isinstance(template := tokenizer.pretrained.chat_template, str):
             # transformers keeps a byte-order mark, which would then start every prompt.
             tokenizer.pretrained.chat_template = template.removeprefix("\ufeff")
         defaults = SamplingDefaults()
         if core_parameters.get("generation_config") == "auto":
             defaults = GenerationSettings.read(source, revision).sampling_defaults()
+        chat = ChatTemplate(tokenizer) if tokenizer.pretrained.chat_template else None
+        if chat and chat.markers and not (settings.reasoning_end or chat.form.answer_header):
+            logger.warning(
+                "The chat template ends reasoning with %s. With --reasoning-end auto, "
+                "/v1/chat/completions returns it as reasoning_content.",
+                chat.markers.end,
+            )
         return cls(
             name=settings.served_model_name or core_parameters.get("tokenizer_dir") or source,
             entry_point=entry_point,
             takes_images=takes_images,
             adapters=tuple(json.loads(core_parameters.get("loras") or "{}")),
             tokenizer=tokenizer,
-            template=ChatTemplate(tokenizer) if tokenizer.pretrained.chat_template else None,
+            template=chat,
+            max_seq_len=int(core_parameters.get("max_seq_len") or 0) or None,
             reasoning_end=settings.reasoning_end or None,
             defaults=defaults,
         )

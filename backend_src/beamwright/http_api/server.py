@@ -7,9 +7,9 @@ from contextlib import suppress
 import uvicorn
 
 from beamwright.errors import ConfigError
+from beamwright.http_api.app import create_app
 from beamwright.http_api.backend import Backend
 from beamwright.http_api.limits import STALL_SECONDS
-from beamwright.http_api.openai.app import create_app
 from beamwright.http_api.settings import OpenAISettings
 from beamwright.text.tokenizer import keep_torch_out
 
@@ -41,7 +41,7 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _serve(settings: OpenAISettings, listener: socket.socket) -> None:
     backend = Backend(settings)
     config = uvicorn.Config(
-        create_app(backend, settings.api_key),
+        create_app(backend, settings),
         log_level="warning",
         lifespan="off",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -5,16 +5,21 @@ from dataclasses import dataclass, field
 from beamwright import field_checks
 from beamwright.errors import ConfigError, InvalidRequestError
 
+AUTO = "auto"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OpenAISettings:
     triton_url: str = "127.0.0.1:8001"
     """Triton's gRPC address."""
+    metrics_url: str | None = None
     host: str = "127.0.0.1"
     port: int = 9000
     api_key: str | None = field(default=None, repr=False)
     reasoning_end: str | None = None
-    """The text that closes the model's reasoning: every chat request's trigger."""
+    """The text that closes the model's reasoning: every chat request's trigger, or `AUTO`."""
+    chat_template: str | None = field(default=None, repr=False)
+    """A template's text, in place of the model's own."""
     served_model_name: str | None = None
     tokenizer: str | None = None
     """A hub name or a folder. By default, the one that Triton's core model names."""

@@ -110,6 +110,7 @@ class Supervisor:
             "beamwright.cli",
             "openai",
             f"--triton={host}:{self._addresses.grpc_port}",
+            f"--triton-metrics={host}:{self._addresses.metrics_port}",
             f"--host={self._addresses.host}",
             f"--port={port}",
             *flags,

@@ -115,6 +115,11 @@ class Tokenizer:
             del token_ids[:count]  # The text brought its own.
         return token_ids
 
+    def with_opening(self, token_ids: list[int]) -> list[int]:
+        """With the start token that `encode` would add."""
+        has_it = token_ids[: len(self._opening)] == self._opening
+        return token_ids if has_it else self._opening + token_ids
+
     def encode_word(self, word: str) -> list[int]:
         return self.encode_words([word])[0]
 

@@ -2,30 +2,33 @@
 
 import copy
 import inspect
-import json
+import re
 import reprlib
 import threading
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import jinja2
 
 from beamwright.errors import InvalidRequestError
-from beamwright.http_api.chat.tool_calls import OPENING_TAG
+from beamwright.http_api.bodies import JsonObject
+from beamwright.http_api.chat.conversation import Conversation
+from beamwright.http_api.chat.formats import HERMES
+from beamwright.http_api.chat.history import Chat, Style, plain_chat, styled
+from beamwright.http_api.chat.probing import Prober
+from beamwright.http_api.chat.reasoning import markers_in
 from beamwright.http_api.limits import MAX_ESCAPED_TOKENS
-from beamwright.http_api.openai.schemas import JsonObject
 from beamwright.text.tokenizer import Tokenizer
 
-_PROBE = "A first question"
 _LONG_CONVERSATION_TOKENS = 2**15
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conversation:
-    messages: list[JsonObject]
-    tools: list[JsonObject] | None
-    variables: JsonObject
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    text: str
 
 
 class ChatTemplate:
@@ -42,73 +45,103 @@ class ChatTemplate:
             *("self", "messages", "conversations"),
         }
         source = self._source(with_tools=True)
-        self._control_ids = tokenizer.special_ids | {
-            token_id
+        render = partial(self._render, variables={}, ending="new turn")
+        prober = Prober(render, source, _words_in(self._source(with_tools=False)))
+        native = prober.native(has_tools=True)
+        self.knows_tools = native is not None
+        """If not, the prompt teaches the model a format."""
+        self.form = native.form if native else HERMES
+        self.markers = markers_in(source)
+        self.special_marks = [
+            token for token in tokenizer.special_tokens if token in "\0".join(self.form.texts)
+        ]
+        """The special tokens that calls are written with."""
+        self._taught = replace(prober.taught, form=HERMES if self.form.answer_header else self.form)
+        self._styles = {True: native, False: native and prober.native(has_tools=False)}
+
+        written = "\0".join([source, *self.form.texts])
+        listed = getattr(self._pretrained, "chat_control_tokens", None) or ()
+        controls = {
+            token: token_id
             for token, token_id in self._pretrained.get_added_vocab().items()
-            if token in source and not token.isspace()
+            if token_id in tokenizer.special_ids
+            or token in listed
+            or (token in written and not token.isspace())
         }
-        # A special token gives no text, so a call that opens with one could not be seen.
-        self.knows_call_tags = OPENING_TAG in source and OPENING_TAG not in tokenizer.special_tokens
-        self.needs_parts = not self._shows(_PROBE) and self._shows(
-            [{"type": "text", "text": _PROBE}]
-        )
-        """Many vision models' templates read only a list of parts, and drop a plain text."""
+        self._control_ids = frozenset(controls.values())
+        longest_first = map(re.escape, sorted(controls, key=len, reverse=True))
+        self._control_pattern = re.compile("|".join(longest_first) or "(?!)")
 
-    def words(self, with_tools: bool) -> frozenset[str]:
-        """The variables, keys and roles that the template's code mentions."""
-        return _words_in(self._source(with_tools))
-
-    def encode(self, conversation: Conversation) -> list[int]:
+    def encode(self, conversation: Conversation, shows_tools: bool) -> Prompt:
         """Only the template can write control tokens: spelt out in a message, they stay text."""
-        self._check_variables(conversation)
-        given = [conversation.messages, conversation.tools, conversation.variables]
-        given_ids = self._tokenizer.encode(json.dumps(given, ensure_ascii=False), False)
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
+        chat = plain_chat(conversation, shows_tools)
+        variables = self._variables(conversation, chat.tools is not None)
+        given_ids = self._tokenizer.encode("\n".join(_strings_in([*chat, variables])), False)
         num_spelt_out = sum(token_id in self._control_ids for token_id in given_ids)
-        if not num_spelt_out:
-            return self._tokenizer.encode(self._render(conversation), add_special_tokens=False)
         if num_spelt_out > MAX_ESCAPED_TOKENS:
             raise InvalidRequestError(
                 f"messages spells out {num_spelt_out} of the model's control tokens, "
                 f"but the limit is {MAX_ESCAPED_TOKENS}."
             )
+        if not num_spelt_out:
+            text = self._render_styled(chat, variables, conversation.ending)
+            return Prompt(self._tokenizer.encode(text, add_special_tokens=False), text)
+        messages, tools, variables = self._marked([*chat, variables])
+        text = self._render_styled(Chat(messages, tools), variables, conversation.ending)
         escaper, lock = self._escapers[len(given_ids) > _LONG_CONVERSATION_TOKENS]
         with lock:
-            return _apply(
-                escaper,
-                conversation,
-                add_generation_prompt=True,
-                sanitize_control_tokens=True,
-                return_dict=False,
-            )
+            try:
+                return Prompt(encode_marked_chat(escaper, text), text)
+            except ValueError as error:
+                raise InvalidRequestError(f"messages spells out a control token: {error}") from None
 
-    def closes_reasoning(self, conversation: Conversation, reasoning_end: str) -> bool:
-        """Looks only at the new turn's opening: earlier turns and users may hold the marker too."""
-        prompt = self._render(conversation)
-        history = self._render(conversation, add_generation_prompt=False)
-        marker = reasoning_end.strip() or reasoning_end
-        return prompt.count(marker) > history.count(marker) or prompt.rstrip().endswith(marker)
+    def _marked(self, value: Any) -> Any:
+        """transformers would leave a key as it is."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
 
-    def _shows(self, content: str | list[JsonObject]) -> bool:
-        messages = [{"role": "user", "content": content}]
+        if isinstance(value, dict):
+            return {self._marked(key): self._marked(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._marked, value))
+        return mark_control_tokens(value, self._control_pattern)
+
+    def _render_styled(self, chat: Chat, variables: JsonObject, ending: str) -> str:
+        """No probe covers every schema and history. Where the template fails, they go as text."""
+        styles: list[Style] = [self._taught]
+        if native := self._styles[chat.tools is not None]:
+            styles[:0] = [native, replace(native, fills_tools=True)] if chat.tools else [native]
+            styles.insert(-1, replace(native, tools="text"))
+        failures = []
+        for style in styles:
+            try:
+                return self._render(styled(chat, style), variables, ending)
+            except InvalidRequestError as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    def _render(self, chat: Chat, variables: JsonObject, ending: str) -> str:
         try:
-            return _PROBE in self._render(Conversation(messages=messages, tools=None, variables={}))
-        except InvalidRequestError:
-            return False
+            return self._pretrained.apply_chat_template(
+                chat.messages,
+                tools=chat.tools,
+                add_generation_prompt=ending == "new turn",
+                continue_final_message=ending == "continue",
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and fails as one on data it dislikes.
+            raise InvalidRequestError(
+                f"The model's chat template cannot render these messages: {str(error)[:500]}"
+            ) from error
 
     def _source(self, with_tools: bool) -> str:
         # A model may have a second template for conversations with tools.
         return self._pretrained.get_chat_template(tools=[] if with_tools else None)
 
-    def _render(self, conversation: Conversation, add_generation_prompt: bool = True) -> str:
-        return _apply(
-            self._pretrained,
-            conversation,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-        )
-
-    def _check_variables(self, conversation: Conversation) -> None:
-        words = self.words(conversation.tools is not None)
+    def _variables(self, conversation: Conversation, with_tools: bool) -> JsonObject:
+        words = _words_in(self._source(with_tools))
         for name in conversation.variables:
             if name in self._own_arguments:
                 raise InvalidRequestError(f"chat_template_kwargs cannot set {name}.")
@@ -117,20 +150,22 @@ class ChatTemplate:
                     f"This model's chat template does not read {reprlib.repr(name)}, "
                     "so it would have no effect. Leave it out."
                 )
+        hints: JsonObject = dict.fromkeys(_THINKING_SWITCHES, conversation.thinks)
+        hints["reasoning_effort"] = conversation.effort
+        read = {name: value for name, value in hints.items() if name in words and value is not None}
+        return read | conversation.variables
 
 
 @lru_cache(maxsize=2)
 def _words_in(source: str) -> frozenset[str]:
+    """The variables, keys and roles that a template's code mentions."""
     tokens = jinja2.Environment().lex(source)
     return frozenset(text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string"))
 
 
-def _apply(pretrained: Any, conversation: Conversation, **options: bool) -> Any:
-    try:
-        return pretrained.apply_chat_template(
-            conversation.messages, tools=conversation.tools, **options, **conversation.variables
-        )
-    except Exception as error:  # A template is a program, and fails as one on data it dislikes.
-        raise InvalidRequestError(
-            f"The model's chat template cannot render these messages: {str(error)[:500]}"
-        ) from error
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings_in(each)

@@ -1,57 +1,23 @@
-"""The shapes of request bodies. Fields of the field table pass through, and are checked there."""
+"""The shapes of the bodies of /v1/completions and /v1/chat/completions."""
 
-import re
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
-from pydantic_core import PydanticCustomError, from_json
+from pydantic import BeforeValidator, Field
 
-from beamwright.fields import FIELDS_BY_SPELLING, nearest_field
 from beamwright.http_api import limits
-from beamwright.http_api.errors import ApiError
+from beamwright.http_api.bodies import (
+    FEW_MESSAGES,
+    FEW_TOOLS,
+    FunctionName,
+    GeneratingBody,
+    JsonObject,
+    Schema,
+    text_as_parts,
+)
 from beamwright.limits import MAX_TOP_LOG_PROBS
 
-_LONGEST_NAME_SHOWN = 64
-# In the location of a fault, Pydantic puts the `type` of a union's member as if it were a key.
-_UNION_TAG = re.compile(r"(^tool_choice|^response_format|\.content\.\d+)\.\w+")
-
-JsonObject = dict[str, Any]
 ChoiceCount = Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)]
-# No character that JSON would escape, since the name is written into a grammar and read back.
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-
-
-class Schema(BaseModel):
-    """A null means unset. A key is a field, or cannot change the output, or is refused."""
-
-    model_config = ConfigDict(strict=True, frozen=True, extra="allow")
-    bookkeeping: ClassVar[Collection[str]] = ()
-    passed_on: ClassVar[Collection[str]] = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sort_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise PydanticCustomError("object", "Input should be a JSON object")
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        known.update(cls.passed_on)
-        kept = {k: v for k, v in given.items() if v is not None and k not in cls.bookkeeping}
-        for key in kept:
-            if key not in known:
-                shown = key[:_LONGEST_NAME_SHOWN]
-                nearest = nearest_field(shown, known, least_likeness=0.7)
-                hint = f" Did you mean {nearest}?" if nearest else ""
-                raise PydanticCustomError("unsupported", "", {"key": shown, "hint": hint})
-        return kept
 
 
 class TextPart(Schema):
@@ -80,10 +46,6 @@ class ImagePart(Schema):
 ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
-def _text_as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class CalledFunction(Schema):
     bookkeeping = ("parsed_arguments",)
     name: str
@@ -100,21 +62,20 @@ class ToolCall(Schema):
 class Message(Schema):
     bookkeeping = ("annotations", "parsed", "type")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ContentPart], BeforeValidator(_text_as_parts)] = Field(
-        default=[], max_length=limits.MAX_MESSAGES, fail_fast=True
-    )
+    content: Annotated[list[ContentPart], FEW_MESSAGES, text_as_parts("text")] = []
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field(default=[], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    reasoning: str | None = None
+    tool_calls: Annotated[list[ToolCall], FEW_MESSAGES] = []
     tool_call_id: str | None = None
 
 
 class Function(Schema):
-    bookkeeping = ("strict",)  # Arguments always follow their schema.
     name: FunctionName
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool = False
 
 
 class Tool(Schema):
@@ -124,7 +85,7 @@ class Tool(Schema):
 
 class AllowedTools(Schema):
     mode: Literal["none", "auto", "required"]
-    tools: list[Tool] | None = Field(default=None, max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: Annotated[list[Tool], FEW_TOOLS] | None = None
 
 
 class AllowedToolsChoice(Schema):
@@ -170,12 +131,12 @@ ResponseFormat = Annotated[
 class StreamOptions(Schema):
     bookkeeping = ("include_obfuscation",)
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Body(Schema):
-    """What the two routes share. `model_extra` holds the field table's fields."""
+class Body(GeneratingBody):
+    """What the two routes share."""
 
-    passed_on = FIELDS_BY_SPELLING
     bookkeeping = (
         "metadata",
         "prediction",
@@ -186,8 +147,8 @@ class Body(Schema):
         "service_tier",
         "store",
         "user",
+        "verbosity",
     )
-    model: str | None = None
     n: ChoiceCount | None = None
     best_of: ChoiceCount | None = None
     use_beam_search: bool | None = None
@@ -195,6 +156,14 @@ class Body(Schema):
     logit_bias: JsonObject | None = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    # Routers add these to every body that they pass on.
+    no_stop_trim: bool = False
+    return_hidden_states: Literal[False] = False
+    separate_reasoning: Literal[True] = True
+    stream_reasoning: Literal[True] = True
+    include_reasoning: Literal[True] = True
 
 
 class CompletionBody(Body):
@@ -202,44 +171,25 @@ class CompletionBody(Body):
     echo: bool = False
     logprobs: TopCount | None = None
     suffix: Literal[""] = ""
+    continue_final_message: Literal[False] = False
 
 
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+class ChatPrompt(Schema):
+    """What a chat's prompt is made from."""
+
+    messages: Annotated[list[Message], FEW_MESSAGES, Field(min_length=1)]
+    tools: Annotated[list[Tool], FEW_TOOLS] = []
+    chat_template_kwargs: JsonObject = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatBody(Body, ChatPrompt):
+    echo: Literal[False] = False
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
-    tools: list[Tool] = Field(default=[], max_length=limits.MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: JsonObject = {}
+    parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     modalities: list[Literal["text"]] = Field(default=[], fail_fast=True)
-
-
-AnyBody = TypeVar("AnyBody", bound=Body)
-
-
-def parse_body(kind: type[AnyBody], raw: bytes) -> AnyBody:
-    # This parser refuses lone surrogates, and nesting past 200 levels, before any recursion here.
-    try:
-        document = from_json(raw.decode("utf-8-sig"))
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}.") from None
-    try:
-        return kind.model_validate(document)
-    except ValidationError as error:
-        raise _refusal(error.errors(include_url=False)[0]) from None
-
-
-def _refusal(fault: Mapping[str, Any]) -> ApiError:
-    param = _UNION_TAG.sub(r"\1", ".".join(map(str, fault["loc"])))
-    if fault["type"] == "unsupported":
-        param = ".".join(filter(None, [param, fault["ctx"]["key"]]))
-        return ApiError(400, f"{param} is not supported.{fault['ctx']['hint']}", param=param)
-    if fault["type"] == "union_tag_invalid":
-        found, expected = fault["ctx"]["tag"][:_LONGEST_NAME_SHOWN], fault["ctx"]["expected_tags"]
-        reason = f"The type {found!r} is not supported, only {expected}"
-    else:
-        reason = fault["msg"]
-    return ApiError(400, f"{param or 'The body'}: {reason}.", param=param or None)

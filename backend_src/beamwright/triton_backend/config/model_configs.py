@@ -11,6 +11,8 @@ from beamwright.triton_backend.config.pbtxt import Message, Symbol
 from beamwright.triton_backend.config.tensors import TensorSpec
 
 CORE = "tensorrt_llm"
+RENAMED_CORE = "beamwright_core"
+"""The core's name where TensorRT-LLM's LLM API model has taken its own."""
 PREPROCESSING = "preprocessing"
 MAX_ROWS = 256
 """Prompts in one request: Triton's max_batch_size, which has no bearing on the engine's."""
@@ -55,22 +57,25 @@ def bls(
     core: str = CORE,
     module: str = "bls",
     inputs: Sequence[TensorSpec] = tensors.TEXT_INPUTS,
+    outputs: Sequence[TensorSpec] = tensors.OUTPUTS,
+    **own_parameters: Any,
 ) -> Model:
     parameters = {
         "tensorrt_llm_model_name": core,
         "max_open_requests": config.max_queue_size + config.max_batch_size,
+        **own_parameters,
     }
-    return python_model(name, module, parameters, inputs, tensors.OUTPUTS, decoupled)
+    return python_model(name, module, parameters, inputs, outputs, decoupled)
 
 
 def preprocessing(config: EngineConfig) -> Model:
-    parameters = {**_tokenizer_parameters(config), "add_special_tokens": True}
+    parameters = {**tokenizer_parameters(config), "add_special_tokens": True}
     inputs, outputs = tensors.PREPROCESSING_INPUTS, tensors.PREPROCESSING_OUTPUTS
     return python_model(PREPROCESSING, "preprocessing", parameters, inputs, outputs)
 
 
 def postprocessing(config: EngineConfig) -> Model:
-    parameters = {**_tokenizer_parameters(config), "skip_special_tokens": True}
+    parameters = {**tokenizer_parameters(config), "skip_special_tokens": True}
     inputs, outputs = tensors.POSTPROCESSING_INPUTS, tensors.POSTPROCESSING_OUTPUTS
     return python_model("postprocessing", "postprocessing", parameters, inputs, outputs)
 
@@ -129,7 +134,7 @@ def python_model(
     return Model(config, module)
 
 
-def _tokenizer_parameters(config: EngineConfig) -> dict[str, Any]:
+def tokenizer_parameters(config: EngineConfig) -> dict[str, Any]:
     return {
         "tokenizer_dir": config.model,
         "revision": config.revision,

@@ -17,15 +17,20 @@ _DEFAULT_MAX_OPEN_REQUESTS = 4096
 
 
 class TritonPythonModel:
+    own_parameters: Mapping[str, type] = {}
+    reads_request_parameters = False
+
     def initialize(self, args: Mapping[str, str]) -> None:
         with lifecycle.loading(args) as model_config:
-            parameters = read_parameters(model_config, _PARAMETERS)
+            parameters = read_parameters(model_config, {**_PARAMETERS, **self.own_parameters})
+            self._parameters = parameters
             self._core = parameters.get("tensorrt_llm_model_name", CORE)
             self._relay = Relay(
                 self._route,
                 self._send_stop,
                 model_config,
                 max_open=parameters.get("max_open_requests", _DEFAULT_MAX_OPEN_REQUESTS),
+                route_reads_parameters=self.reads_request_parameters,
             )
 
     def execute(self, requests: Sequence[Any]) -> None:

@@ -13,6 +13,7 @@ from beamwright.triton_backend.config.model_configs import Model
 from beamwright.triton_backend.config.tensors import TensorSpec
 from beamwright.triton_backend.pipelines.disaggregation.configs import disaggregated_models
 from beamwright.triton_backend.pipelines.multimodal.configs import multimodal_models
+from beamwright.triton_backend.pipelines.other_wires.configs import llmapi_models, vllm_models
 
 
 def _default(config: EngineConfig, decoupled: bool) -> list[Model]:
@@ -58,6 +59,8 @@ MODELS_OF: Mapping[str, Callable[[EngineConfig, bool], list[Model]]] = MappingPr
         "disaggregated": disaggregated_models,
         "multimodal": multimodal_models,
         "gpt": _gpt,
+        "llmapi": llmapi_models,
+        "vllm": vllm_models,
     }
 )
 PIPELINES = tuple(MODELS_OF)

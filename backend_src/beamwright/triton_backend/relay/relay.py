@@ -83,6 +83,7 @@ class Relay:
         send_stop: Callable[[str], None],
         model_config: Mapping[str, Any],
         max_open: int,
+        route_reads_parameters: bool = False,
     ) -> None:
         """`send_stop` passes the `stop` for a request id on to the models that `route` calls."""
         self._route = route
@@ -90,6 +91,8 @@ class Relay:
         self._unary = not pb_utils.using_decoupled_model_transaction_policy(model_config)
         self._outputs = declared_outputs(model_config)
         self._max_open = max_open
+        self._route_reads_parameters = route_reads_parameters
+        self._has_batch_axis = bool(model_config.get("max_batch_size"))
         self._open: OpenRequests[RelayedRequest] = OpenRequests()
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="beamwright-watch", daemon=True)
@@ -98,11 +101,12 @@ class Relay:
     def accept(self, request: Any) -> None:
         reply = Reply(request, self._outputs)
         with reply.failing_on_error():
-            if decoding.is_stop(read_inputs(request)):
+            if decoding.is_stop(read_inputs(request, self._has_batch_axis)):
                 self._stop(request.request_id())
                 reply.send({}, final=True)
                 return
-            decoding.check_parameters(reply.parameters)
+            if not self._route_reads_parameters:
+                decoding.check_parameters(reply.parameters)
             self._start(RelayedRequest(request, reply, self._unary))
 
     def close(self) -> None:

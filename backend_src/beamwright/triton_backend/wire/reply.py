@@ -26,10 +26,10 @@ _CODES: dict[type, str] = {
 }
 
 
-def read_inputs(request: Any) -> dict[str, np.ndarray]:
+def read_inputs(request: Any, has_batch_axis: bool = True) -> dict[str, np.ndarray]:
     inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
     # Triton lets a batch of no rows through if it has one row's data, and drops its batch axis.
-    if any(array.ndim < 2 for array in inputs.values()):
+    if has_batch_axis and any(array.ndim < 2 for array in inputs.values()):
         raise errors.InvalidRequestError("The batch has 0 rows, but needs at least 1.")
     return inputs
 

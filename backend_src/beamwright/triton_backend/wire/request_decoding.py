@@ -23,7 +23,7 @@ ERROR_CODES = "error_codes"
 gRPC stream or /generate, and its own remedy, the header `triton_grpc_error`, can crash it."""
 
 # /generate makes its key `id` both the request's id and a parameter.
-_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
+HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
 
 
 def is_stop(inputs: Inputs) -> bool:
@@ -40,7 +40,7 @@ def check_parameters(names: Iterable[str]) -> None:
     for name in names:
         if name in fields.FIELDS_BY_SPELLING:
             raise InvalidRequestError(f"{name} must be an input tensor, not a request parameter.")
-        if name not in _HARMLESS_PARAMETERS:
+        if name not in HARMLESS_PARAMETERS:
             raise fields.unknown_field(name)
 
 
@@ -80,12 +80,12 @@ def prompt_of(row: Inputs) -> list[int]:
     return token_ids[:length].tolist()
 
 
+def fields_in(row: Inputs) -> dict[str, Any]:
+    return {name: _value(name, row[name]) for name in row if name in fields.FIELDS_BY_SPELLING}
+
+
 def _sampling(row: Inputs) -> SamplingConfig:
-    spelled = {
-        name: _value(name, tensor)
-        for name, tensor in row.items()
-        if name in fields.FIELDS_BY_SPELLING
-    }
+    spelled = fields_in(row)
     if "output_log_probs" in row:  # Only the gpt pipeline declares this spelling.
         wanted = row["output_log_probs"].item()
         if spelled.setdefault("return_log_probs", wanted) != wanted:

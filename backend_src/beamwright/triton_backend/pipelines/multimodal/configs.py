@@ -7,6 +7,7 @@ from beamwright.triton_backend.config import tensors
 from beamwright.triton_backend.config.model_configs import EnsembleStep, Model, same_names
 from beamwright.triton_backend.config.tensors import TensorSpec
 from beamwright.triton_backend.pipelines.disaggregation.phases import IS_CANCELLED
+from beamwright.triton_backend.pipelines.other_wires.configs import vllm_model
 
 ENCODERS = "multimodal_encoders"
 IMAGE_INPUTS = (
@@ -54,6 +55,7 @@ def multimodal_models(config: EngineConfig, decoupled: bool) -> list[Model]:
                 ("tensorrt_llm_bls_unary", False),
             )
         ),
+        vllm_model(config, decoupled, "multimodal_vllm"),
         models.python_model(ENCODERS, ENCODERS, parameters, ENCODER_INPUTS, ENCODER_OUTPUTS),
         models.preprocessing(config),
         models.postprocessing(config),

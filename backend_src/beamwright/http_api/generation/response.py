@@ -1,50 +1,48 @@
 """The HTTP response to a plan: one JSON document, or server-sent events."""
 
 import asyncio
-import time
-import uuid
-from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.errors import ApiError
-from beamwright.http_api.openai.choices import ChoiceWriter
-from beamwright.http_api.openai.deltas import Delta
-from beamwright.http_api.openai.fan_out import PromptFanOut
-from beamwright.http_api.openai.plans import RequestPlan
-from beamwright.http_api.openai.schemas import JsonObject
-from beamwright.text.tokenizer import Tokenizer
+from beamwright.http_api.generation.deltas import Delta
+from beamwright.http_api.generation.fan_out import PromptFanOut
+from beamwright.http_api.generation.plan import RequestPlan
+from beamwright.http_api.generation.usage import Usage
 from beamwright_client import AsyncClient
 
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+class ReplyWriter(Protocol):
+    """A dialect's side of one reply. It writes either the document or the events."""
+
+    @property
+    def plan(self) -> RequestPlan: ...
+
+    def document(self, deltas: list[Delta], usage: Usage) -> JsonObject: ...
+
+    def events(self, delta: Delta, usage: Callable[[], Usage]) -> Iterable[bytes]: ...
+
+    def last_events(self, usage: Usage) -> Iterable[bytes]: ...
+
+    def error_events(self, error: ApiError) -> Iterable[bytes]: ...
+
+
 class GeneratedResponse(Response):
     """Generates while the caller is connected, and no longer."""
 
-    def __init__(
-        self,
-        client: AsyncClient,
-        plan: RequestPlan,
-        writer: type[ChoiceWriter],
-        tokenizer: Tokenizer,
-    ) -> None:
+    def __init__(self, client: AsyncClient, writer: ReplyWriter) -> None:
         super().__init__()
-        self._plan = plan
-        self._fan_out = PromptFanOut(client, plan)
-        self._writers: dict[int, ChoiceWriter] = defaultdict(lambda: writer(plan, tokenizer))
-        self._envelope = {
-            "id": f"{writer.id_prefix}-{uuid.uuid4().hex}",
-            "object": writer.chunk_object if plan.stream else writer.whole_object,
-            "created": int(time.time()),
-            "model": plan.model_name,
-        }
+        self._plan, self._writer = writer.plan, writer
+        self._fan_out = PromptFanOut(client, writer.plan)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replying = asyncio.create_task(self._reply(scope, receive, send))
@@ -72,32 +70,29 @@ class GeneratedResponse(Response):
 
     def _document(self, deltas: list[Delta]) -> bytes:
         deltas.sort(key=lambda delta: delta.choice)
-        choices = [self._writers[delta.choice].whole(delta) for delta in deltas]
-        return _json(self._envelope | {"choices": choices, "usage": self._fan_out.usage})
+        return json_bytes(self._writer.document(deltas, self._fan_out.usage))
 
     async def _events(self, first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+        writer, fan_out = self._writer, self._fan_out
         try:
-            yield self._chunks(first)
+            yield b"".join(writer.events(first, lambda: fan_out.usage))
             async for delta in rest:
-                if chunks := self._chunks(delta):
+                if chunks := b"".join(writer.events(delta, lambda: fan_out.usage)):
                     yield chunks
-            if self._plan.include_usage:
-                yield _event(self._envelope | {"choices": [], "usage": self._fan_out.usage})
+            yield b"".join(writer.last_events(fan_out.usage))
         except Exception as error:
-            yield _event(ApiError.of(error).body)
-        yield b"data: [DONE]\n\n"
-
-    def _chunks(self, delta: Delta) -> bytes:
-        usage = {"usage": None} if self._plan.include_usage else {}
-        choices = self._writers[delta.choice].chunks(delta)
-        return b"".join(_event({**self._envelope, "choices": [c], **usage}) for c in choices)
+            yield b"".join(writer.error_events(ApiError.of(error)))
 
 
-def _event(document: JsonObject) -> bytes:
-    return b"data: " + _json(document) + b"\n\n"
+def data_event(document: JsonObject) -> bytes:
+    return b"data: " + json_bytes(document) + b"\n\n"
 
 
-def _json(document: JsonObject) -> bytes:
+def named_event(name: str, **values: Any) -> bytes:
+    return f"event: {name}\n".encode() + data_event({"type": name, **values})
+
+
+def json_bytes(document: JsonObject) -> bytes:
     # Only ASCII: some clients split a stream into lines at U+2028 and U+0085 too.
     return to_json(document, ensure_ascii=True, inf_nan_mode="null", fallback=_as_list)
 

@@ -1,13 +1,15 @@
 """Turns the core's responses to one prompt into what is new for each choice."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from beamwright.http_api.errors import ApiError
-from beamwright.http_api.openai.log_probs import ScoredToken, scored_prompt, scored_tokens
-from beamwright.http_api.openai.plans import RequestPlan
+from beamwright.http_api.generation.plan import RequestPlan
+from beamwright.http_api.generation.scores import ScoredToken, fewer, scored_prompt, scored_tokens
+from beamwright.http_api.generation.usage import Usage, count_reasoning
 from beamwright_client import Result, Sequence
 
 _FINISH_REASONS = {None: None, "end_id": "stop", "stop_words": "stop", "length": "length"}
@@ -20,11 +22,15 @@ class Delta:
     choice: int
     text: str = ""
     reasoning: str = ""
+    token_ids: list[int] = field(default_factory=list)
     tokens: list[ScoredToken] = field(default_factory=list)
     """Only when log-probabilities are asked for."""
     finish_reason: str | None = None
+    stop_reason: str | None = None
     echo: str = ""
-    echo_tokens: list[ScoredToken] = field(default_factory=list)
+    prompt: list[int] | None = None
+    """This and the next are in a choice's first delta only."""
+    prompt_tokens: list[ScoredToken] = field(default_factory=list)
     outputs: dict[str, Any] | None = None
 
 
@@ -32,24 +38,28 @@ class PromptReader:
     def __init__(self, plan: RequestPlan, prompt_index: int) -> None:
         self._plan = plan
         self._prompt_index = prompt_index
-        self._echo_tokens: list[ScoredToken] | None = None
+        self._prompt: list[int] | None = None
+        self._prompt_tokens: list[ScoredToken] = []
         self._begun: set[int] = set()
         self._sent = _Extent()
-        self.num_tokens = 0
-        self.num_prompt_tokens = 0
+        self._written: defaultdict[int, list[int]] = defaultdict(list)
+        self.usage = Usage()
 
     def read(self, result: Result) -> Iterator[Delta]:
         if any(sequence.finish_reason == "cancelled" for sequence in result.sequences):
             raise ApiError(503, "The server is shutting down, and cut this request short.")
-        self.num_prompt_tokens = result.num_input_tokens
-        if self._echo_tokens is None:
-            prompt = self._plan.prompts[self._prompt_index]
-            scored = self._plan.echoes and self._plan.wants_log_probs
-            self._echo_tokens = scored_prompt(prompt, result) if scored else []
+        if self._prompt is None:
+            self._prompt = self._plan.prompts[self._prompt_index][-result.num_input_tokens :]
+            if self._plan.fields.get("return_prompt_log_probs"):
+                self._prompt_tokens = scored_prompt(self._prompt, result)
+            self.usage.prompt = result.num_input_tokens
+            if (cached := result.tensors.get("num_cached_tokens")) is not None:
+                self.usage.cached = cached.item()
         if self._plan.is_beam_search:
             yield from self._beams(result) if result.finish_reason else [self._settled(result)]
             return
-        self.num_tokens += sum(len(sequence.token_ids) for sequence in result.sequences)
+        for sequence in result.sequences:
+            self._count(sequence)
         if len(result.sequences) > self._plan.choices_per_prompt:
             likeliest = sorted(result.sequences, key=_mean_log_prob, reverse=True)
             for rank, sequence in enumerate(likeliest[: self._plan.choices_per_prompt]):
@@ -58,9 +68,17 @@ class PromptReader:
             for sequence in result.sequences:
                 yield self._delta(sequence.index, sequence, result)
 
+    def _count(self, sequence: Sequence) -> None:
+        if self._plan.scores_only:
+            return
+        self.usage.generated += len(sequence.token_ids)
+        self._written[sequence.index] += sequence.token_ids
+        if sequence.finish_reason:
+            self.usage.reasoning += count_reasoning(self._written.pop(sequence.index), self._plan)
+
     def _beams(self, result: Result) -> Iterator[Delta]:
         for rank, beam in enumerate(result.sequences):
-            self.num_tokens += len(beam.token_ids)
+            self._count(beam)
             whole = self._delta(rank, beam, result)
             yield _cut(whole, self._sent, _Extent.of(beam)) if rank == 0 else whole
 
@@ -81,17 +99,22 @@ class PromptReader:
             finish_reason="length",
             outputs=_outputs(sequence, result) if plan.wants_outputs else None,
         )
-        if plan.echoes and rank not in self._begun:
+        if rank not in self._begun:
             self._begun.add(rank)
-            echo = plan.echoes[self._prompt_index]
-            delta = replace(delta, echo=echo, echo_tokens=self._echo_tokens or [])
+            echo = plan.echoes[self._prompt_index] if plan.echoes else ""
+            delta = replace(
+                delta, echo=echo, prompt=self._prompt, prompt_tokens=self._prompt_tokens
+            )
         if plan.scores_only:
             return delta
+        count = plan.num_log_probs
         return replace(
             delta,
             text=sequence.text,
             reasoning=sequence.reasoning,
-            tokens=scored_tokens(sequence) if plan.wants_log_probs else [],
+            token_ids=sequence.token_ids,
+            tokens=[] if count is None else fewer(scored_tokens(sequence), count),
+            stop_reason=sequence.stop_reason,
             finish_reason=_FINISH_REASONS[sequence.finish_reason],
         )
 
@@ -113,6 +136,7 @@ def _cut(whole: Delta, start: _Extent, end: _Extent) -> Delta:
         whole,
         text=whole.text[start.text : end.text],
         reasoning=whole.reasoning[start.reasoning : end.reasoning],
+        token_ids=whole.token_ids[start.tokens : end.tokens],
         tokens=whole.tokens[start.tokens : end.tokens],
     )
 

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
+from beamwright.http_api.generation.deltas import Delta, PromptReader
+from beamwright.http_api.generation.plan import RequestPlan
+from beamwright.http_api.generation.usage import Usage
 from beamwright.http_api.limits import PROMPTS_AT_ONCE
-from beamwright.http_api.openai.deltas import Delta, PromptReader
-from beamwright.http_api.openai.plans import RequestPlan
-from beamwright_client import AsyncClient
+from beamwright_client import AsyncClient, InvalidRequestError, Result
 
 
 class PromptFanOut:
@@ -17,14 +19,8 @@ class PromptFanOut:
         self._readers = [PromptReader(plan, index) for index in range(len(plan.prompts))]
 
     @property
-    def usage(self) -> dict[str, int]:
-        prompt_tokens = sum(reader.num_prompt_tokens for reader in self._readers)
-        generated = 0 if self._plan.scores_only else sum(r.num_tokens for r in self._readers)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": prompt_tokens + generated,
-        }
+    def usage(self) -> Usage:
+        return sum((reader.usage for reader in self._readers), Usage())
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """The first error, or closing this, cancels every prompt that is still running."""
@@ -56,12 +52,25 @@ class PromptFanOut:
             await asyncio.wait(workers)
 
     async def _run(self, prompt: list[int], reader: PromptReader) -> AsyncGenerator[Delta, None]:
-        arguments = {"model": self._plan.entry_point, **self._plan.fields}
-        if self._plan.stream:
-            async with aclosing(self._client.stream(prompt, **arguments)) as results:
-                async for result in results:
-                    for delta in reader.read(result):
-                        yield delta
-        else:
-            for delta in reader.read(await self._client.generate(prompt, **arguments)):
-                yield delta
+        for guide in ({}, self._plan.simpler_guide or {}):
+            try:
+                async with aclosing(self._results(prompt, self._plan.fields | guide)) as results:
+                    async for result in results:
+                        for delta in reader.read(result):
+                            yield delta
+                return
+            except InvalidRequestError as refusal:
+                may_retry = self._plan.simpler_guide and not (guide or reader.usage.prompt)
+                if not (may_retry and str(refusal).startswith("guided_decoding_guide")):
+                    raise
+
+    async def _results(
+        self, prompt: list[int], fields: dict[str, Any]
+    ) -> AsyncGenerator[Result, None]:
+        arguments = {"model": self._plan.entry_point, **fields}
+        if not self._plan.stream:
+            yield await self._client.generate(prompt, **arguments)
+            return
+        async with aclosing(self._client.stream(prompt, **arguments)) as results:
+            async for result in results:
+                yield result

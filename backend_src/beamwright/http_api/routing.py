@@ -1,0 +1,54 @@
+"""What each dialect's routes do with a request."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from beamwright.http_api.bodies import AnyBody, parse_body
+from beamwright.http_api.errors import ApiError
+from beamwright.http_api.generation.response import GeneratedResponse, ReplyWriter
+from beamwright.http_api.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
+from beamwright.http_api.served_model import ServedModel
+
+T = TypeVar("T")
+
+
+async def generate(
+    request: Request,
+    kind: type[AnyBody],
+    make_writer: Callable[[AnyBody, ServedModel], ReplyWriter],
+    may_hold_images: bool = True,
+) -> Response:
+    writer = await with_body(request, kind, make_writer, may_hold_images)
+    return GeneratedResponse(request.app.state.backend.client, writer)
+
+
+async def with_body(
+    request: Request,
+    kind: type[AnyBody],
+    work: Callable[[AnyBody, ServedModel], T],
+    may_hold_images: bool = False,
+) -> T:
+    """Parsing and `work`, which may tokenize, run off the event loop."""
+    model: ServedModel = await request.app.state.backend.model()
+    has_images = model.takes_images and may_hold_images
+    raw = await read_body(request, MAX_BODY_BYTES_WITH_IMAGES if has_images else MAX_BODY_BYTES)
+    return await run_in_threadpool(lambda: work(parse_body(kind, raw), model))
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"The body is larger than the limit of {limit} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the body was whole.") from None
+    return bytes(body)
