@@ -15,11 +15,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 import transformers
+from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from beamwright.models.support import auto_class_for, one_line
 from scripts.architectures.comparison import Verdict, compare, run_transformers
 from scripts.bench.harness import ROOT
+from tests.support.seq2seq import small_config
 from tests.support.shrunken import published_config, save_random_model, shrunken_config
 
 PAGE = ROOT / "docs" / "models.md"
@@ -31,6 +33,7 @@ _OUT_OF_SCOPE = {
 }
 _VISION_LANGUAGE = ("glm4v", "glm5_next", "lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl")
 """Some that transformers does not list as text models too."""
+_SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 _EQUAL = ("fused", "paged", "fallback")
 
 
@@ -43,10 +46,10 @@ def judge(architecture: str, is_verbose: bool) -> Verdict:
         try:
             if architecture.endswith(".json"):
                 config = published_config(json.loads(Path(architecture).read_bytes()))
+            elif architecture in _SEQ2SEQ and AutoConfig.for_model(architecture).is_encoder_decoder:
+                config = small_config(architecture)
             else:
                 config = shrunken_config(architecture)
-            if config.is_encoder_decoder:
-                return Verdict("encoder-decoder", "Refused")
             with torch.device("meta"):
                 count = auto_class_for(config).from_config(config).num_parameters()
             if count > _MOST_WEIGHTS:
@@ -71,11 +74,11 @@ def table(verdicts: dict[str, Verdict]) -> str:
 
 def summary(verdicts: dict[str, Verdict]) -> str:
     counts = Counter(verdict.path for verdict in verdicts.values())
-    total = len(verdicts) - counts["encoder-decoder"] - counts["not a text model"]
+    total = len(verdicts) - counts["not a text model"]
     equal = sum(counts[path] for path in _EQUAL)
     parts = ", ".join(f"{counts[path]} {path}" for path in _EQUAL)
     return (
-        f"Of the {total} decoder-only text architectures tried with transformers "
+        f"Of the {total} text architectures tried with transformers "
         f"{transformers.__version__}, {equal} ({equal / total:.1%}) equal it:\n"
         f"{parts}. {counts['wrong']} are wrong."
     )
@@ -90,7 +93,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     verdicts = {}
     for name in names or sorted(
-        [*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_VISION_LANGUAGE]
+        {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_SEQ2SEQ, *_VISION_LANGUAGE}
     ):
         with redirect_stdout(io.StringIO()):
             verdicts[name] = judge(name, is_verbose=0 < len(names) < 20)

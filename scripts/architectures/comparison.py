@@ -36,7 +36,8 @@ def run_transformers(folder: str) -> Expected:
     model = loader.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
-    model.generation_config = GenerationConfig()
+    start = model.generation_config.decoder_start_token_id
+    model.generation_config = GenerationConfig(decoder_start_token_id=start)
     generator = np.random.default_rng(0)
     prompts = [generator.integers(3, VOCAB_SIZE - 8, length).tolist() for length in PROMPT_LENGTHS]
 

@@ -126,9 +126,8 @@ def test_an_unsupported_architecture_is_one_line(tmp_path):
     command = [*BEAMWRIGHT, "serve", f"--model={folder}", *port_flags()]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert finished.returncode == 1
-    assert (
-        finished.stderr == f"beamwright: Cannot serve {folder} (llama): it is an encoder-decoder.\n"
-    )
+    cause = "its encoder reads neither text nor Whisper's audio features"
+    assert finished.stderr == f"beamwright: Cannot serve {folder} (llama): {cause}.\n"
 
 
 class AlwaysReady(BaseHTTPRequestHandler):

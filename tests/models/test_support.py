@@ -21,7 +21,7 @@ def refusal_of(call, *arguments, **settings):
 @pytest.mark.parametrize(
     ("architecture", "settings", "cause"),
     [
-        ("t5", {}, "encoder-decoder"),
+        ("speech_to_text", {}, "neither text nor Whisper"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ("vit", {}, "not a causal language model"),
     ],

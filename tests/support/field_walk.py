@@ -1,6 +1,7 @@
 """Walks the field table on one entry point, and runs each row's proof under each spelling."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def prepare_walk(folder):
     config = AutoConfig.from_pretrained(folder)
     owner = {"llama": "model", "llava": "model.language_model"}
     layer = f"{owner.get(config.model_type, 'model.text_model')}.layers.0.self_attn.o_proj"
+    if config.is_encoder_decoder:
+        layer = "model.encoder.layers.0.self_attn.out_proj"
     adapter = Path(folder, ADAPTER)
     adapter.mkdir()
     options = {"peft_type": "LORA", "lora_alpha": len(LORA_MATRICES["A"])}
@@ -42,7 +45,7 @@ def prepare_walk(folder):
     ]
 
 
-def walk_fields(entry_point, refused=()):
+def walk_fields(entry_point, refused=(), left_out=()):
     """`refused` lists the keywords that this entry point must refuse by name instead."""
     assert set(PROOFS) == {field.keyword for field in FIELDS}, "Each field needs one proof."
     if not entry_point.is_decoupled:
@@ -63,6 +66,7 @@ def walk_fields(entry_point, refused=()):
             spelling: pool.submit(prove, field, spelling)
             for field in FIELDS
             for spelling in field.spellings
+            if field.keyword not in left_out
         }
     if failures := {name: o.exception() for name, o in outcomes.items() if o.exception()}:
         message = f"On {entry_point.model}, these proofs failed: {', '.join(failures)}"
@@ -78,6 +82,10 @@ class Probe:
         self.eos = entry_point.tokenizer.eos_token_id
         self.sent = set()
         self._entry_point, self._keyword, self._spelling = entry_point, keyword, spelling
+
+    @property
+    def has_encoder(self):
+        return AutoConfig.from_pretrained(self._entry_point.source).is_encoder_decoder
 
     def ask(self, value, **others):
         return self._start(value, **others).answer()
@@ -111,7 +119,7 @@ class Probe:
 
     def embeddings(self):
         weights = load_file(Path(self._entry_point.source, "model.safetensors"))
-        return next(value for name, value in weights.items() if "embed_tokens" in name)
+        return next(value for name, value in weights.items() if re.search("embed_tokens|shared", name))
 
     @staticmethod
     def agree(one, other):

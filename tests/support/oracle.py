@@ -4,7 +4,12 @@ import functools
 from collections import Counter
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig, LogitsProcessor
+
+_ENCODER_DECODER_RULES = (
+    *("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
 
 
 class CountPenalties(LogitsProcessor):
@@ -24,10 +29,13 @@ class CountPenalties(LogitsProcessor):
 class Oracle:
     def __init__(self, model, *, remembers=False):
         """`remembers` spares recomputing when searches differ only in how they rank endings."""
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.has_encoder = AutoConfig.from_pretrained(model).is_encoder_decoder
+        loader = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
+        self.model = loader.from_pretrained(model, dtype=torch.float32)
+        rules = {name: getattr(self.model.generation_config, name) for name in _ENCODER_DECODER_RULES}
         eos = self.model.generation_config.eos_token_id
         self.end_ids = eos if isinstance(eos, list) else [eos]
-        self.model.generation_config = GenerationConfig()
+        self.model.generation_config = GenerationConfig(**rules if self.has_encoder else {})
         self.remembers = remembers
         if remembers:
             forward, seen = self.model.forward, {}
@@ -49,10 +57,12 @@ class Oracle:
         """A (generated ids without the end token, beam score) pair a sequence, best first."""
         end_ids = [fields.pop("end_id")] if "end_id" in fields else self.end_ids
         end_ids = sorted({*end_ids, *fields.pop("stop_token_ids", ())} - {-1})
+        start = fields.pop("decoder_input_ids", None)
+        skipped = (len(start) if start else 1) if self.has_encoder else len(prompt)
         counted = CountPenalties(
             fields.pop("presence_penalty", 0),
             fields.pop("frequency_penalty", 0),
-            min(fields.pop("prompt_ignore_length", 0), len(prompt)),
+            min(fields.pop("prompt_ignore_length", 0), skipped),
         )
         bias = zip(
             fields.pop("logit_bias_ids", ()), fields.pop("logit_bias_values", ()), strict=True
@@ -73,6 +83,8 @@ class Oracle:
                 "length_penalty": float(fields.pop("length_penalty", 0)),
                 "early_stopping": [False, True, "never"][fields.pop("early_stopping", 1)],
             }
+        if start:
+            settings["decoder_input_ids"] = torch.tensor([start])
         assert not fields, f"The oracle would ignore {fields}"
         result = self.model.generate(
             torch.tensor([prompt]),
@@ -85,7 +97,7 @@ class Oracle:
             output_scores=True,
             **settings,
         )
-        rows = [_before_end(row[len(prompt) :], end_ids) for row in result.sequences.tolist()]
+        rows = [_before_end(row[skipped:], end_ids) for row in result.sequences.tolist()]
         scores = result.sequences_scores.tolist() if width > 1 else [None]
         return list(zip(rows, scores, strict=True))
 

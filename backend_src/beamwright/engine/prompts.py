@@ -84,12 +84,15 @@ class PromptReader:
 
 
 def _read_text(request: Request, encoder: EncoderLimits) -> Source:
-    if (length := len(request.prompt_token_ids)) > encoder.longest:
+    given, kept = request.prompt_token_ids, request.sampling.truncate_prompt_tokens
+    if kept:
+        given = given[-(encoder.longest if kept == -1 else kept) :]
+    if (length := len(given)) > encoder.longest:
         raise InvalidRequestError(
-            f"The prompt (input_ids) has {length} tokens, but the maximum context length of the "
-            f"encoder is {encoder.longest}."
+            f"The prompt (input_ids) has {length} tokens, but max_seq_len is {encoder.longest} "
+            "for the encoder. truncate_prompt_tokens can cut it."
         )
-    if (token_ids := _TOKEN_IDS("input_ids", request.prompt_token_ids)) is None:
+    if (token_ids := _TOKEN_IDS("input_ids", given)) is None:
         raise InvalidRequestError("The prompt (input_ids) is empty, but needs a token.")
     return Source(token_ids, length)
 
@@ -100,6 +103,8 @@ def _read_audio(request: Request, encoder: EncoderLimits) -> Source:
             "This model reads audio, not text. Call whisper_bls, /v1/audio/transcriptions or "
             "LLM.transcribe, or send encoder_input_features."
         )
+    if kept := request.sampling.truncate_prompt_tokens:
+        raise InvalidRequestError.for_field("truncate_prompt_tokens", kept, "unset with audio")
     features = _FEATURES("encoder_input_features", request.features)
     most = 2 * encoder.longest
     if features is None or len(features) > most or features.shape[1] != encoder.num_mels:

@@ -22,6 +22,7 @@ EXACT_FEATURES = "encoder_input_features_fp32"
 """The core's tensor. TensorRT-LLM's is FP16, which would change a float32 model's output."""
 _NOT_FOR_A_TRANSCRIPT = (
     *("return_", "num_top_log_probs", "num_return_sequences", "exclude_input", "decoder_"),
+    *("add_special", "truncate_", "skip_special", "keep_special"),
     *("draft_", "prompt_embedding", "prompt_vocab", "lora_task", "lora_weights", "lora_config"),
 )
 SPEECH_FIELDS = tuple(each for each in FIELDS if not each.keyword.startswith(_NOT_FOR_A_TRANSCRIPT))
@@ -130,7 +131,7 @@ class TranscriptionJob:
 
     def _probe_fields(self) -> dict[str, Any]:
         """The first logits name the language, and tell how likely it is that nobody speaks."""
-        kept = {name: self._fields.get(name) for name in ("lora_name", "priority")}
+        kept = {name: self._fields.get(name) for name in ("lora_name", "priority", "cache_salt")}
         own = {"max_tokens": 1, "end_id": -1, "beam_width": 1, "exclude_input_in_output": True}
         return kept | own | {"return_generation_logits": True}
 

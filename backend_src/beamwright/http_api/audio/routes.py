@@ -1,27 +1,29 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
+from starlette.types import Receive, Scope, Send
 
 from beamwright.errors import InvalidRequestError
 from beamwright.http_api import limits
 from beamwright.http_api.audio.form import AudioForm, parse_form, read_parts
 from beamwright.http_api.audio.formats import TIMED_FORMATS, finish_reason, render
-from beamwright.http_api.bodies import body_chunks
 from beamwright.http_api.errors import ApiError
-from beamwright.http_api.replies import WhileConnected, event, event_stream
+from beamwright.http_api.generation.response import WhileConnected, data_event, send_events
+from beamwright.http_api.routing import body_chunks
 from beamwright.http_api.served_model import ServedModel
 from beamwright.media.audio import read_audio
 from beamwright.media.transcription import EXACT_FEATURES, TranscriptionJob
 from beamwright.models.whisper import Whisper
+from beamwright.outputs import Transcription
 from beamwright_client import AsyncClient
 
-router = APIRouter(prefix="/audio")
+router = APIRouter(prefix="/v1/audio")
 
 _decoding = asyncio.Semaphore(2)
 _open_jobs: set[TranscriptionJob] = set()
@@ -51,22 +53,36 @@ async def _reply(request: Request, task: str) -> Response:
     finally:
         await parts.close()
 
-    async def respond(send: Any) -> None:
-        with _counted(job):
-            async with aclosing(_run(job, backend.client, model.entry_point)) as texts:
+    details = {"task": task, "temperature": fields.get("temperature", 0)}
+
+    def finish(result: Transcription) -> Response:
+        spoken = whisper.languages.get(result.language or "", "english")
+        language = "english" if task == "translate" else spoken
+        return render(result, form.response_format, details | {"language": language})
+
+    return _TranscribedResponse(job, _run(job, backend.client, model.entry_point), finish)
+
+
+class _TranscribedResponse(WhileConnected):
+    def __init__(
+        self,
+        job: TranscriptionJob,
+        texts: AsyncGenerator[str, None],
+        finish: Callable[[Transcription], Response],
+    ) -> None:
+        super().__init__()
+        self._job, self._texts, self._finish = job, texts, finish
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with _counted(job := self._job):
+            async with aclosing(self._texts) as texts:
                 if job.is_streamed:
                     # Until the first text, an error can still have its own HTTP status.
-                    await send(event_stream(_events(job, await anext(texts, ""), texts)))
+                    await send_events(_events(job, await anext(texts, ""), texts), send)
                     return
                 async for _ in texts:
                     pass
-        result, temperature = job.result(), fields.get("temperature", 0)
-        spoken = whisper.languages.get(result.language or "", "english")
-        language = "english" if task == "translate" else spoken
-        details = {"task": task, "language": language, "temperature": temperature}
-        await send(render(result, form.response_format, details))
-
-    return WhileConnected(respond)
+        await self._finish(job.result())(scope, receive, send)
 
 
 def _with_defaults(form: AudioForm, model: ServedModel) -> dict[str, Any]:
@@ -84,8 +100,7 @@ def _start_job(
     whisper: Whisper, form: AudioForm, task: str, fields: dict[str, Any]
 ) -> TranscriptionJob:
     is_timed, samples = form.response_format in TIMED_FORMATS, read_audio(form.file)
-    options = {"language": form.language, "task": task, "prompt": form.prompt}
-    return TranscriptionJob(whisper, samples, fields, timestamps=is_timed, **options)
+    return TranscriptionJob(whisper, samples, fields, language=form.language, task=task, prompt=form.prompt, timestamps=is_timed)
 
 
 @contextmanager
@@ -120,12 +135,12 @@ async def _events(
     job: TranscriptionJob, first: str, rest: AsyncIterator[str]
 ) -> AsyncIterator[bytes]:
     try:
-        yield event({"type": "transcript.text.delta", "delta": first})
+        yield data_event({"type": "transcript.text.delta", "delta": first})
         async for text in rest:
-            yield event({"type": "transcript.text.delta", "delta": text})
+            yield data_event({"type": "transcript.text.delta", "delta": text})
         result = job.result()
         done = {"text": result.text, "finish_reason": finish_reason(result)}
-        yield event({"type": "transcript.text.done", **done})
+        yield data_event({"type": "transcript.text.done", **done})
     except Exception as error:
-        yield event(ApiError.of(error).body)
+        yield data_event(ApiError.of(error).body)
     yield b"data: [DONE]\n\n"

@@ -11,6 +11,8 @@ from beamwright.triton_backend.config.pbtxt import Message, Symbol
 from beamwright.triton_backend.config.tensors import TensorSpec
 
 CORE = "tensorrt_llm"
+RENAMED_CORE = "beamwright_core"
+"""The core's name where TensorRT-LLM's LLM API model has taken its own."""
 PREPROCESSING = "preprocessing"
 MAX_ROWS = 256
 """Prompts in one request: Triton's max_batch_size, which has no bearing on the engine's."""
@@ -55,16 +57,15 @@ def bls(
     core: str = CORE,
     module: str = "bls",
     inputs: Sequence[TensorSpec] = tensors.TEXT_INPUTS,
+    outputs: Sequence[TensorSpec] = tensors.OUTPUTS,
+    **own_parameters: Any,
 ) -> Model:
-    parameters = bls_parameters(config, core)
-    return python_model(name, module, parameters, inputs, tensors.OUTPUTS, decoupled)
-
-
-def bls_parameters(config: EngineConfig, core: str = CORE) -> dict[str, Any]:
-    return {
+    parameters = {
         "tensorrt_llm_model_name": core,
         "max_open_requests": config.max_queue_size + config.max_batch_size,
+        **own_parameters,
     }
+    return python_model(name, module, parameters, inputs, outputs, decoupled)
 
 
 def preprocessing(config: EngineConfig) -> Model:
@@ -88,6 +89,7 @@ def text_steps(
     can name a missing text: Triton fails a step with no inputs by itself, and obscurely.
     """
     seen = {"QUERY": "text_input", "REQUEST_OUTPUT_LEN": "max_tokens", "stop": "stop"}
+    seen["add_special_tokens"] = "add_special_tokens"
     tokenized = dict(tensors.TOKENIZED_AS) | same_names([tensors.RECEIVED_AT])
     return [
         EnsembleStep(PREPROCESSING, seen, tokenized),

@@ -1,7 +1,7 @@
 """`tensorrt_llm_bls` and its unary twin: tokenize, then relay what the core says."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
@@ -12,25 +12,26 @@ from beamwright.triton_backend.config.parameters import read_parameters
 from beamwright.triton_backend.config.tensors import TOKENIZED_AS
 from beamwright.triton_backend.relay.relay import Relay, RelayedRequest, Tensors, stop_on
 
+_PARAMETERS = {"tensorrt_llm_model_name": str, "max_open_requests": int}
 _DEFAULT_MAX_OPEN_REQUESTS = 4096
 
 
 class TritonPythonModel:
-    _PARAMETERS: ClassVar[dict[str, type]] = {
-        "tensorrt_llm_model_name": str,
-        "max_open_requests": int,
-    }
+    own_parameters: Mapping[str, type] = {}
+    reads_request_parameters = False
 
     def initialize(self, args: Mapping[str, str]) -> None:
         with lifecycle.loading(args) as model_config:
-            parameters = read_parameters(model_config, self._PARAMETERS)
-            self._load(parameters)
+            parameters = read_parameters(model_config, {**_PARAMETERS, **self.own_parameters})
+            self._parameters = parameters
+            self._load()
             self._core = parameters.get("tensorrt_llm_model_name", CORE)
             self._relay = Relay(
                 self._route,
                 self._send_stop,
                 model_config,
                 max_open=parameters.get("max_open_requests", _DEFAULT_MAX_OPEN_REQUESTS),
+                route_reads_parameters=self.reads_request_parameters,
             )
 
     def execute(self, requests: Sequence[Any]) -> None:
@@ -40,7 +41,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._relay.close()
 
-    def _load(self, parameters: Mapping[str, Any]) -> None:
+    def _load(self) -> None:
         """For a pipeline's BLS model that needs more than the core's name."""
 
     def _send_stop(self, request_id: str) -> None:
@@ -56,7 +57,8 @@ class TritonPythonModel:
         if "text_input" not in inputs:
             raise InvalidRequestError("text_input is required.")
         query = pb_utils.Tensor("QUERY", inputs.pop("text_input").as_numpy())
-        tokenized = relayed.ask(PREPROCESSING, [query], dict(TOKENIZED_AS))
+        options = [inputs[name] for name in inputs.keys() & {"add_special_tokens"}]
+        tokenized = relayed.ask(PREPROCESSING, [query, *options], dict(TOKENIZED_AS))
         return inputs | {
             new: pb_utils.Tensor(new, tokenized[old].as_numpy()) for old, new in TOKENIZED_AS
         }

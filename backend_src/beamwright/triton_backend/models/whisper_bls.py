@@ -1,7 +1,6 @@
 """`whisper_bls` and its unary twin: samples in, and their transcript out."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import triton_python_backend_utils as pb_utils
 
@@ -28,9 +27,10 @@ _CORE_OUTPUTS = [spec.name for spec in tensors.RESULT_OUTPUTS]
 
 
 class TritonPythonModel(bls.TritonPythonModel):
-    _PARAMETERS = bls.TritonPythonModel._PARAMETERS | TOKENIZER_PARAMETERS
+    own_parameters = TOKENIZER_PARAMETERS
 
-    def _load(self, parameters: Mapping[str, Any]) -> None:
+    def _load(self) -> None:
+        parameters = self._parameters
         name, tokenizer = parameters["tokenizer_dir"], tokenizer_from(parameters)
         model = Whisper.of(GenerationSettings.read(name, parameters.get("revision")), tokenizer)
         if model is None:
@@ -59,7 +59,7 @@ class TritonPythonModel(bls.TritonPythonModel):
         samples = check_samples("WAV", decoding.unpadded(row, "WAV", "WAV_LENS"))
         prefix = arrays.decode_text("TEXT_PREFIX", row.get("TEXT_PREFIX", [b""])[0])
         token_ids = self._model.tokenizer.encode(prefix, add_special_tokens=False)
-        fields, language = decoding.spelled_fields(row), None if token_ids else "en"
+        fields, language = decoding.fields_in(row), None if token_ids else "en"
         return TranscriptionJob(self._model, samples, fields, language=language, prefix=token_ids)
 
     def _inputs_for(self, call: Call) -> Tensors:

@@ -1,5 +1,7 @@
 """The models of the whisper pipeline: the core, and TensorRT-LLM's `whisper_bls` before it."""
 
+from typing import Any
+
 from beamwright.engine_config import EngineConfig
 from beamwright.fields import LIST, SCALAR
 from beamwright.media.transcription import SPEECH_FIELDS
@@ -22,11 +24,10 @@ OUTPUTS = (
 
 
 def whisper_models(config: EngineConfig, decoupled: bool) -> list[Model]:
-    parameters = models.bls_parameters(config) | models.tokenizer_parameters(config)
+    own: dict[str, Any] = {"module": "whisper_bls", "inputs": INPUTS, "outputs": OUTPUTS}
+    own |= models.tokenizer_parameters(config)
     return [
         models.core(config, decoupled),
-        *(
-            models.python_model(name, "whisper_bls", parameters, INPUTS, OUTPUTS, streams)
-            for name, streams in (("whisper_bls", decoupled), ("whisper_bls_unary", False))
-        ),
+        models.bls(config, decoupled, "whisper_bls", **own),
+        models.bls(config, False, "whisper_bls_unary", **own),
     ]

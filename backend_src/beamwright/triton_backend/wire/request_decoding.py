@@ -24,7 +24,7 @@ ERROR_CODES = "error_codes"
 gRPC stream or /generate, and its own remedy, the header `triton_grpc_error`, can crash it."""
 
 # /generate makes its key `id` both the request's id and a parameter.
-_HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
+HARMLESS_PARAMETERS = frozenset({"id", "Streaming", CALLER_ID, CALLER_IS_UNARY, ERROR_CODES})
 _FEATURES = ("encoder_input_features", EXACT_FEATURES)
 
 
@@ -42,7 +42,7 @@ def check_parameters(names: Iterable[str]) -> None:
     for name in names:
         if name in fields.FIELDS_BY_SPELLING:
             raise InvalidRequestError(f"{name} must be an input tensor, not a request parameter.")
-        if name not in _HARMLESS_PARAMETERS:
+        if name not in HARMLESS_PARAMETERS:
             raise fields.unknown_field(name)
 
 
@@ -55,12 +55,11 @@ def decode_requests(inputs: Inputs, timeout_seconds: float | None = None) -> lis
     for index in range(num_rows):
         row = {name: tensor[index] for name, tensor in inputs.items()}
         with naming_row(index, num_rows):
+            decoder_ids = unpadded(row, "decoder_input_ids", "decoder_input_lengths")
             request = Request(
                 prompt_token_ids=prompt_of(row),
                 sampling=_sampling(row),
-                decoder_token_ids=unpadded(
-                    row, "decoder_input_ids", "decoder_input_lengths"
-                ).tolist(),
+                decoder_token_ids=decoder_ids.tolist(),
                 features=_features(row),
                 timeout_seconds=timeout_seconds,
             )
@@ -92,11 +91,6 @@ def unpadded(row: Inputs, name: str, length_name: str) -> np.ndarray:
     return values[:length]
 
 
-def spelled_fields(row: Inputs) -> dict[str, Any]:
-    known = fields.FIELDS_BY_SPELLING
-    return {name: _value(name, tensor) for name, tensor in row.items() if name in known}
-
-
 def _features(row: Inputs) -> np.ndarray | None:
     """Without `input_ids`, `input_lengths` counts frames, as TensorRT-LLM's whisper_bls has it."""
     names, length = [name for name in _FEATURES if name in row], "encoder_output_lengths"
@@ -113,8 +107,12 @@ def _features(row: Inputs) -> np.ndarray | None:
     return features[: 2 * most]
 
 
+def fields_in(row: Inputs) -> dict[str, Any]:
+    return {name: _value(name, row[name]) for name in row if name in fields.FIELDS_BY_SPELLING}
+
+
 def _sampling(row: Inputs) -> SamplingConfig:
-    spelled = spelled_fields(row)
+    spelled = fields_in(row)
     if "output_log_probs" in row:  # Only the gpt pipeline declares this spelling.
         wanted = row["output_log_probs"].item()
         if spelled.setdefault("return_log_probs", wanted) != wanted:
