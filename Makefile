@@ -34,6 +34,7 @@ bench: install
 
 bench-peers: install .venv-peers/.installed
 	$(BIN)/python -m scripts.bench.serving --peers .venv-peers $(ARGS)
+	$(BIN)/python -m scripts.bench.seq2seq --peers .venv-peers
 
 # Installs nothing, so that it runs offline on a machine that has its own torch.
 gpu-check:

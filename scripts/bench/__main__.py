@@ -11,6 +11,7 @@ NAMES = (
     "host_cost",
     "sampling",
     "families",
+    "seq2seq",
     "scaling",
     "guided",
     "speculation",

@@ -1,6 +1,7 @@
 """`paged_attention` beside torch's flash attention, which reads keys that are not paged."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels import gpu
-from beamwright.worker.startup.trial_steps import Span, trial_step
+from beamwright.worker.spans import Span
+from beamwright.worker.startup.trial_steps import trial_step
 from scripts.bench.harness import Table, times
 from scripts.gpu_check.sizes import Load, Sizes
 from scripts.gpu_check.timing import device_seconds
+
+_WHISPER_POSITIONS = 1500
 
 
 def measure(device: torch.device, bandwidth: float, sizes: Sizes) -> Iterator[Table]:
@@ -25,6 +29,39 @@ def measure(device: torch.device, bandwidth: float, sizes: Sizes) -> Iterator[Ta
         ["Prompt", "Decoding", "Their context", "Ours, ms", "torch's flash, ms", "Ours over flash"],
         [_row(device, sizes, prompt, load) for prompt, load in cases],
     )
+    length, sources = min(_WHISPER_POSITIONS, tokens), max(sizes.full_batch.batch // 8, 1)
+    kinds = {
+        "An encoder": (1, length, False),
+        "An encoder with T5's biases": (1, length, True),
+        "Cross-attention of 5 beams": (sources, 5, False),
+    }
+    yield Table(
+        f"One layer's paged_attention over sources of {length:,} positions",
+        ["Kind", "Sources", "Ours, ms", "torch's, ms", "Ours over torch's"],
+        [[name, *_source_row(device, sizes, length, *kind)] for name, kind in kinds.items()],
+    )
+
+
+def _source_row(
+    device: torch.device, sizes: Sizes, length: int, sources: int, queries: int, has_biases: bool
+) -> list[Any]:
+    heads, width = sizes.model.heads, -(-length // BLOCK_SIZE)
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    tables = np.random.default_rng(0).permutation(sources * width).reshape(sources, 1, width)
+    spans = [Span(np.zeros(queries), length - queries, table) for table in tables]
+    paged = normal(sources * queries, heads, 64), *normal(2, tables.size, heads, BLOCK_SIZE, 64)
+    batch, biases, mask = trial_step(spans, device).cross_attention, None, None
+    if has_biases:
+        biases, mask = torch.zeros(heads, 289, device=device), normal(1, heads, queries, length)
+    plain = normal(sources, heads, queries, 64), *normal(2, sources, heads, length, 64), mask
+    ours, theirs = (
+        device_seconds(work, device, sizes.repeats)
+        for work in (
+            lambda _: gpu.paged_attention(*paged, batch, 0.125, 0, 0.0, biases=biases),
+            lambda _: functional.scaled_dot_product_attention(*plain),
+        )
+    )
+    return [sources, 1e3 * ours, 1e3 * theirs, times(ours / theirs)]
 
 
 def _row(device: torch.device, sizes: Sizes, prompt: int, load: Load) -> list[Any]:

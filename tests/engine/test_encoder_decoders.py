@@ -34,7 +34,7 @@ ENDS = {"stop_token_ids": list(range(0, 384, 5))}
 MODELS = {
     "t5": ("t5", {}),
     "flan-t5": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
-    "mt5": ("mt5", {"num_decoder_layers": 3}),
+    "mt5": ("mt5", {"num_layers": 3}),
     "bart": ("bart", {"rules": {"forced_bos_token_id": 7, "forced_eos_token_id": 0}}),
     "mbart": ("mbart", {"rules": {"begin_suppress_tokens": list(range(3, 200))}}),
     "marian": ("marian", {"rules": {"suppress_tokens": list(range(100, 300))}}),
@@ -73,7 +73,10 @@ def model_of(llm):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_mixed_batch_equals_transformers(start_tiny, folders, name):
-    llm, oracle = start_tiny(folders[name], max_num_tokens=32, max_batch_size=16), Oracle(folders[name])
+    llm, oracle = (
+        start_tiny(folders[name], max_num_tokens=32, max_batch_size=16),
+        Oracle(folders[name]),
+    )
     assert model_of(llm).path == ("fallback" if "fallback" in name else "paged")
     beams = {"beam_width": 3, "max_tokens": 9, "length_penalty": 1.5, **ENDS}
     requests = [
@@ -101,7 +104,9 @@ def test_the_decoders_prompt_starts_the_output(start_tiny, folders, name):
     for given in (start, [START, *start]):
         sent = Submission(llm.engine, LONG, {"decoder_token_ids": given}, **fields, **SCORED)
         assert_matches_oracle(sent.result(), expected)
-    whole = llm.generate(LONG, max_tokens=2, decoder_text_input="one,", exclude_input_in_output=False)
+    whole = llm.generate(
+        LONG, max_tokens=2, decoder_text_input="one,", exclude_input_in_output=False
+    )
     assert whole.text.startswith("one,")
     assert whole.token_ids[:3] == [START, *llm.engine.tokenizer.encode("one,")]
 
@@ -131,7 +136,10 @@ def test_the_encoders_keys_take_the_same_room_at_any_width(start_tiny, folders, 
 
 
 def test_the_fallbacks_beams_share_what_the_encoder_gave(start_tiny, folders):
-    llm, held = start_tiny(folders["fallback"], logits_processors={"look": lambda _, s: look(s)}), []
+    llm, held = (
+        start_tiny(folders["fallback"], logits_processors={"look": lambda _, s: look(s)}),
+        [],
+    )
     by_slot = llm.engine.control(lambda batch: batch.runner.cache.by_slot).result()
 
     def look(scores):
@@ -148,9 +156,7 @@ def test_the_fallbacks_beams_share_what_the_encoder_gave(start_tiny, folders):
 def test_preempted_requests_end_as_they_would_alone(start_tiny, folders, results_arrive, reuses):
     llm = start_tiny(folders["mbart"], kv_cache_tokens=288, enable_kv_cache_reuse=reuses)
     kinds = {}, {"beam_width": 2}, {"temperature": 2, "seed": 3, "num_return_sequences": 2}
-    requests = [
-        (MEDIUM[at:], {"max_tokens": 70, "end_id": -1, **kinds[at % 3]}) for at in range(5)
-    ]
+    requests = [(MEDIUM[at:], {"max_tokens": 70, "end_id": -1, **kinds[at % 3]}) for at in range(5)]
     together = run_together(llm.engine, requests)
     assert idle_stats(llm.engine).preemptions
     for output, (prompt, fields) in zip(together, requests, strict=True):
@@ -182,7 +188,10 @@ def test_an_encoder_that_fails_costs_only_its_request(start_tiny, folders, monke
 def test_an_adapter_changes_both_stacks(start_tiny, folders, tmp_path, name):
     oracle, plain = Oracle(folders[name]), Oracle(folders[name])
     adapted_oracle(None, base=oracle.model).save_pretrained(tmp_path)
-    llm, fields = start_tiny(folders[name], loras={"own": str(tmp_path)}), {"max_tokens": 5, "beam_width": 2}
+    llm, fields = (
+        start_tiny(folders[name], loras={"own": str(tmp_path)}),
+        {"max_tokens": 5, "beam_width": 2},
+    )
     requests = [(MEDIUM, {**fields, **SCORED, "lora_name": each}) for each in ("own", None)]
     for output, reference in zip(run_together(llm.engine, requests), (oracle, plain), strict=True):
         assert_matches_oracle(output, reference.generate(MEDIUM, **fields))
@@ -204,7 +213,9 @@ def test_a_prompt_table_goes_to_the_encoder(start_tiny, folders, name):
 def test_a_draft_model_reads_the_source_too(start_tiny, folders, tiny_folder):
     llm = start_tiny(folders["pegasus"], draft_model=folders["pegasus"], num_draft_tokens=3)
     output = llm.generate(LONG, max_tokens=20, end_id=-1)
-    assert_matches_oracle(output, Oracle(folders["pegasus"]).generate(LONG, max_tokens=20, end_id=-1))
+    assert_matches_oracle(
+        output, Oracle(folders["pegasus"]).generate(LONG, max_tokens=20, end_id=-1)
+    )
     assert output.metrics.acceptance_rate == 1
     with pytest.raises(ConfigError, match="both need one"):
         start_tiny(folders["pegasus"], draft_model=tiny_folder)
@@ -228,7 +239,10 @@ def test_a_forced_first_token_precedes_a_guide(start_tiny, folders):
 def test_the_checkpoints_min_length_counts_the_start_token(start_tiny, tmp_path):
     model = save_seq2seq(tmp_path, "bart", rules={"min_length": 6})
     llm = start_tiny(model, generation_config="auto")
-    assert len(llm.generate(SHORT, max_tokens=9, logit_bias_ids=[0], logit_bias_values=[99]).token_ids) == 5
+    assert (
+        len(llm.generate(SHORT, max_tokens=9, logit_bias_ids=[0], logit_bias_values=[99]).token_ids)
+        == 5
+    )
 
 
 @pytest.mark.parametrize(
@@ -288,15 +302,18 @@ def test_t5_small_equals_transformers(t5_small):
 @pytest.mark.parametrize(
     ("kind", "guide"),
     [
-        ("choice", json.dumps(["Danke", "Bitte"])),
-        ("regex", "Danke|Bitte"),
-        ("ebnf_grammar", 'root ::= "root" root | [r] | a_root  # root\na_root ::= "Danke"'),
+        ("choice", json.dumps(["Das Haus", "Nichts"])),
+        ("regex", "Das Haus|Nichts"),
+        ("ebnf_grammar", 'root ::= "root" root | [r] | a_root  # root\na_root ::= "Das Haus"'),
     ],
 )
 def test_a_guide_lets_the_first_word_keep_its_usual_token(t5_small, kind, guide):
     fields = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
-    output = t5_small.llm.generate("translate English to German: Thanks", max_tokens=9, **fields)
-    assert (output.text, output.token_ids) == ("Danke", t5_small.llm.engine.tokenizer.encode_output("Danke"))
+    output = t5_small.llm.generate("translate English to German: the house", max_tokens=9, **fields)
+    assert (output.text, output.token_ids) == (
+        "Das Haus",
+        t5_small.llm.engine.tokenizer.encode_output("Das Haus"),
+    )
 
 
 def test_the_manuals_translation(capsys):

@@ -56,6 +56,8 @@ MODELS = {
     "bloom": _shape(torch.bfloat16, 128256, 32, 32, 128, has_slopes=True),
     "llama-4": _shape(torch.bfloat16, 128256, 40, 8, 128, reach=Reach(8192, is_chunked=True)),
     "mixers": _shape(torch.bfloat16, 128256, 32, 8, 128, states=MIXERS, experts=((8, 1024, 2048),)),
+    "t5": _shape(torch.bfloat16, 128256, 64, 64, 64, num_biases=289, has_cross_attention=True),
+    "whisper": _shape(torch.float16, 51866, 20, 20, 64, has_cross_attention=True),
     "phi-3": _shape(torch.bfloat16, 32064, 32, 32, 96, gated_width=8192),
     "smollm2": _shape(torch.bfloat16, 49152, 9, 3, 64, gated_width=1536),
     "llama-3-8b-float32": _shape(torch.float32, 128256, 32, 8, 128, gated_width=14336),
@@ -65,7 +67,7 @@ MODELS = {
     "odd-head": _shape(torch.float16, 300, 6, 2, 10, gated_width=100),
 }
 FIXED_BY_THE_MODEL = {
-    "paged_attention": (7, 8, 9),
+    "paged_attention": (7, 8, 9, 10),
     "causal_conv": (1, 2, 3),
     "scan": (4,),
     "grouped_product": (1, 3),

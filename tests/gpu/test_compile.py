@@ -15,8 +15,8 @@ from beamwright.kernels.interface import AttentionBatch
 from scripts.bench.harness import ROOT
 
 MODELS_BY_CAPABILITY = {
-    80: ("llama-3-8b", "gemma-2-9b", "mixers"),
-    90: ("llama-3-8b", "gpt2", "mixers"),
+    80: ("llama-3-8b", "gemma-2-9b", "mixers", "t5"),
+    90: ("llama-3-8b", "gpt2", "mixers", "t5"),
 }
 LEAST_SHARED_BYTES_OF_A_CARD = 99 * 1024
 MOST_SPILLED_BYTES = 16

@@ -1,6 +1,7 @@
 """Each set's model kernels, against transformers' and torch's own functions."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels import reference
-from beamwright.kernels.interface import AttentionBatch
+from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
 from tests.support import kernel_oracles as oracle
 
@@ -76,6 +77,29 @@ def test_attention_matches_the_oracle(
     batch = attention_batch(new_tokens, lengths, tables, "cpu")
     assert actual.is_contiguous()
     assert_close(actual, oracle.paged_attention(query, keys, values, batch, *options))
+
+
+@pytest.mark.parametrize(("is_causal", "reach"), [(True, 20), (False, 20), (False, 0)])
+def test_attention_for_encoder_decoders(kernels, moved, device, dtype, is_causal, reach):
+    """Without a bias it is cross-attention, whose queries may outnumber its keys."""
+    counts, lengths, heads = [70, 3, 1], [70 if reach else 9, 90, 140], 2
+    keys, values, tables = paged_cache(lengths, heads, 16, dtype)
+    query, biases = torch.randn(sum(counts), heads, 16).to(dtype), None
+    if reach:
+        middle = torch.randn(heads, 2 * (reach - FLAT_BIASES) + 1)
+        biases = functional.pad(middle, (FLAT_BIASES, FLAT_BIASES), "replicate")
+    batch = replace(attention_batch(counts, lengths, tables, device), is_causal=is_causal)
+    options = 0.25, 0, 0.0, False, None, None, *moved(biases)
+    actual = kernels.paged_attention(*moved(query, keys, values), batch, *options).split(counts)
+    for found, own, table, length in zip(actual, query.split(counts), tables, lengths, strict=True):
+        seen = (each[table].transpose(0, 1).flatten(1, 2)[:, :length] for each in (keys, values))
+        ahead = torch.arange(length) - torch.arange(length - len(own), length)[:, None]
+        mask = biases[:, reach + ahead.clamp(-reach, reach)] if reach else torch.zeros(ahead.shape)
+        expected = functional.scaled_dot_product_attention(
+            *(each.float() for each in (own.transpose(0, 1), *seen)),
+            mask.masked_fill((ahead > 0) & is_causal, -math.inf),
+        )
+        assert_close(found, expected.transpose(0, 1).to(dtype))
 
 
 def test_attention_survives_huge_scores(kernels, moved, device):

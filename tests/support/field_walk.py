@@ -78,14 +78,14 @@ class Probe:
 
     def __init__(self, entry_point, keyword, spelling, plain):
         self.plain = plain
+        config = AutoConfig.from_pretrained(entry_point.source)
+        self.has_encoder = config.is_encoder_decoder
         self.prompt_ids = entry_point.tokenizer.encode(PROMPT)
+        if self.has_encoder:  # The entry point sends the prompt to the decoder too.
+            self.prompt_ids.insert(0, config.decoder_start_token_id)
         self.eos = entry_point.tokenizer.eos_token_id
         self.sent = set()
         self._entry_point, self._keyword, self._spelling = entry_point, keyword, spelling
-
-    @property
-    def has_encoder(self):
-        return AutoConfig.from_pretrained(self._entry_point.source).is_encoder_decoder
 
     def ask(self, value, **others):
         return self._start(value, **others).answer()
@@ -119,7 +119,9 @@ class Probe:
 
     def embeddings(self):
         weights = load_file(Path(self._entry_point.source, "model.safetensors"))
-        return next(value for name, value in weights.items() if re.search("embed_tokens|shared", name))
+        return next(
+            value for name, value in weights.items() if re.search("embed_tokens|shared", name)
+        )
 
     @staticmethod
     def agree(one, other):

@@ -4,7 +4,13 @@ import functools
 from collections import Counter
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig, LogitsProcessor
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    GenerationConfig,
+    LogitsProcessor,
+)
 
 _ENCODER_DECODER_RULES = (
     *("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"),
@@ -32,7 +38,9 @@ class Oracle:
         self.has_encoder = AutoConfig.from_pretrained(model).is_encoder_decoder
         loader = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
         self.model = loader.from_pretrained(model, dtype=torch.float32)
-        rules = {name: getattr(self.model.generation_config, name) for name in _ENCODER_DECODER_RULES}
+        rules = {
+            name: getattr(self.model.generation_config, name) for name in _ENCODER_DECODER_RULES
+        }
         eos = self.model.generation_config.eos_token_id
         self.end_ids = eos if isinstance(eos, list) else [eos]
         self.model.generation_config = GenerationConfig(**rules if self.has_encoder else {})

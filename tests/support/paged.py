@@ -8,7 +8,8 @@ from beamwright.engine_config import BLOCK_SIZE, EngineConfig
 from beamwright.kernels.transfers import upload
 from beamwright.sampling_config import SamplingConfig
 from beamwright.worker.loading import load_runners
-from beamwright.worker.startup.trial_steps import Span, trial_step
+from beamwright.worker.spans import Span
+from beamwright.worker.startup.trial_steps import trial_step
 
 
 def load_runner(model, **settings):

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import sentencepiece
-from transformers import M2M100Tokenizer, MarianTokenizer, NllbTokenizer
+from transformers import M2M100Tokenizer, MarianTokenizer, MBartTokenizer, NllbTokenizer
 
 from beamwright.text.tokenizer import Tokenizer
 
@@ -80,3 +80,10 @@ def test_a_text_can_name_its_language_in_nllb(tmp_path):
     stock.src_lang = "deu_Latn"
     assert tokenizer.encode("deu_Latn a") == stock("a").input_ids
     assert tokenizer.encode_output("fra_Latn") == [stock.convert_tokens_to_ids("fra_Latn")]
+
+
+def test_a_text_can_name_its_language_in_mbart(tmp_path):
+    pieces = [(piece, 0.0) for piece in ("<s>", "<pad>", "</s>", "<unk>", "▁", "a")]
+    (stock := MBartTokenizer(vocab=pieces, src_lang="en_XX")).save_pretrained(tmp_path)
+    tokenizer, stock.src_lang = Tokenizer.load(str(tmp_path)), "ro_RO"
+    assert tokenizer.encode("ro_RO a") == stock("a").input_ids != tokenizer.encode("a")

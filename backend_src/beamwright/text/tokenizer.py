@@ -61,13 +61,9 @@ class Tokenizer:
         """The tokens that add no text."""
         self._opening = self._find_opening()
         """What the tokenizer puts before a text: its BOS, a few such tokens, or a language's."""
-        names_language = hasattr(pretrained, "src_lang") and len(self._opening) == 1
         marks = pretrained.special_tokens_map.values()
-        self._languages = (
-            {token_id for name, token_id in self.special_tokens.items() if name not in marks}
-            if names_language
-            else set()
-        )
+        named = self.special_tokens.items() if hasattr(pretrained, "src_lang") else ()
+        self._languages = {name: token_id for name, token_id in named if name not in marks}
 
     @classmethod
     def load(
@@ -116,19 +112,15 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _check_size("The prompt", text)
-        if self._is_fast:
-            # Unlike `encode`, this releases the GIL, so a long prompt stalls no other thread.
-            [encoding] = self._backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-            token_ids = encoding.ids
-        else:
-            token_ids = self.pretrained.encode(
-                text, add_special_tokens=add_special_tokens, verbose=False
-            )
-        count = len(self._opening)
-        own = token_ids[count : 2 * count]
-        if add_special_tokens and (own == self._opening or self._languages.intersection(own)):
+        word, _, rest = text.partition(" ")
+        if add_special_tokens and word in self._languages:
+            # It takes the place of the default language, at the start or, for mBART, at the end.
+            token_ids, at = self._encode(rest, True), 0 if self._opening else -1
+            if token_ids[at] in self._languages.values():
+                token_ids[at] = self._languages[word]
+                return token_ids
+        token_ids, count = self._encode(text, add_special_tokens), len(self._opening)
+        if add_special_tokens and token_ids[count : 2 * count] == self._opening:
             del token_ids[:count]  # The text brought its own.
         return token_ids
 
@@ -213,6 +205,13 @@ class Tokenizer:
             self._exact_bytes(token_id, text[start:], byte_of)
             for token_id, text in enumerate(texts)
         ]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        options = {"add_special_tokens": add_special_tokens}
+        if not self._is_fast:
+            return self.pretrained.encode(text, verbose=False, **options)
+        # Unlike `encode`, this releases the GIL, so a long prompt stalls no other thread.
+        return self._backend.encode_batch_fast([text], **options)[0].ids
 
     def _find_opening(self) -> list[int]:
         if not self._is_fast:

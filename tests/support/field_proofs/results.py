@@ -5,9 +5,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-
-from tests.support.wire import TritonError
-import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 

@@ -18,7 +18,11 @@ def render(result: Transcription, response_format: str, details: dict[str, Any])
     """`details` has what only the request knows: the task, the language's name, the temperature."""
     segments = result.segments or []
     usage = {"type": "duration", "seconds": math.ceil(result.duration)}
-    document: dict[str, Any] = {"text": result.text, "finish_reason": finish_reason(result), "usage": usage}
+    document: dict[str, Any] = {
+        "text": result.text,
+        "finish_reason": finish_reason(result),
+        "usage": usage,
+    }
     match response_format:
         case "text":
             return PlainTextResponse(f"{result.text}\n")

@@ -100,7 +100,15 @@ def _start_job(
     whisper: Whisper, form: AudioForm, task: str, fields: dict[str, Any]
 ) -> TranscriptionJob:
     is_timed, samples = form.response_format in TIMED_FORMATS, read_audio(form.file)
-    return TranscriptionJob(whisper, samples, fields, language=form.language, task=task, prompt=form.prompt, timestamps=is_timed)
+    return TranscriptionJob(
+        whisper,
+        samples,
+        fields,
+        language=form.language,
+        task=task,
+        prompt=form.prompt,
+        timestamps=is_timed,
+    )
 
 
 @contextmanager
