@@ -29,6 +29,7 @@ _SECTION = re.compile(r"(?<=<!-- architectures -->\n).*?(?=<!-- end -->)", re.DO
 _MOST_WEIGHTS = 800_000_000
 _OUT_OF_SCOPE = {
     "It writes audio": ("musicgen", "musicgen_melody"),
+    "It reads audio: see [Speech](speech.md)": ("whisper",),
     "It only drafts for another model": ("gemma4_assistant", "gemma4_unified_assistant"),
 }
 _VISION_LANGUAGE = ("glm4v", "glm5_next", "lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl")

@@ -1,4 +1,4 @@
-"""One checkpoint through the engine, beside transformers' `generate` without a cache."""
+"""One checkpoint through the engine, beside transformers' `generate`."""
 
 from typing import Any, NamedTuple
 
@@ -46,7 +46,8 @@ def run_transformers(folder: str) -> Expected:
         return model.generate(
             input_ids=token_ids,
             attention_mask=torch.ones_like(token_ids),
-            use_cache=False,
+            # Without its cache, FSMT's `generate` lets a token see later ones.
+            use_cache=model.config.is_encoder_decoder,
             return_dict_in_generate=True,
             output_logits=True,
             output_scores=True,

@@ -22,6 +22,6 @@ def test_a_sequence_beside_beams_equals_transformers(card, tmp_path, kind):
         outputs = run_together(llm.engine, scored)
         has_graphs = llm.engine.control(lambda batch: bool(batch.runner.graphs)).result()
     assert has_graphs == (kind not in ("sparse", "fallback"))
-    oracle = Oracle(model, remembers=True)
+    oracle = Oracle(model, remembers=kind in KINDS)
     for output, (prompt, fields) in zip(outputs, requests, strict=True):
         assert_matches_oracle(output, oracle.generate(prompt, **fields))

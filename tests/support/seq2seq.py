@@ -3,6 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
+from tests.support.shrunken import shrunken_settings
 from tests.support.tokenizers import VOCAB_SIZE, save_byte_level_tokenizer
 
 START = 1
@@ -25,8 +26,11 @@ _TOKENS = {"eos_token_id": 0, "bos_token_id": 0, "pad_token_id": 2, "decoder_sta
 
 
 def small_config(architecture, **overrides):
-    known = AutoConfig.for_model(architecture).to_dict()
-    sizes = {name: size for name, size in _SIZES.items() if name in known}
+    default = AutoConfig.for_model(architecture)
+    sizes = {name: size for name, size in _SIZES.items() if name in default.to_dict()}
+    for side in {"encoder", "decoder"}.intersection(default.sub_configs):
+        role = dict.fromkeys(("is_decoder", "add_cross_attention"), side == "decoder")
+        sizes[side] = shrunken_settings(getattr(default, side)) | role
     return AutoConfig.for_model(architecture, **{**sizes, **_TOKENS, **overrides})
 
 

@@ -111,6 +111,10 @@ def shrunken_config(architecture, **overrides):
     return AutoConfig.for_model(**_shrunk(CONFIG_MAPPING[architecture](), overrides))
 
 
+def shrunken_settings(config):
+    return _shrunk(config, {})
+
+
 def published_config(settings):
     """From a checkpoint's config.json: its attention and mixers at full width, in fewer layers."""
     return AutoConfig.for_model(**_shrunk(AutoConfig.for_model(**deepcopy(settings)), {}, settings))

@@ -116,7 +116,8 @@ def _return_perf_metrics(probe):
 
 @proves("return_num_input_tokens")
 def _return_num_input_tokens(probe):
-    assert probe.contrast(True, False)[0]["num_input_tokens"] == len(probe.prompt_ids)
+    expected = len(probe.prompt_ids) - probe.has_encoder  # Its input has no start token.
+    assert probe.contrast(True, False)[0]["num_input_tokens"] == expected
 
 
 @proves("return_num_output_tokens")
