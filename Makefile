@@ -13,6 +13,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
+.PHONY: templates frameworks load
 
 install: .venv/.installed
 
@@ -51,6 +52,12 @@ schemas: install
 schemas-sweep: install
 	SCHEMA_SEEDS=2000 $(BIN)/python -m pytest tests/text/test_random_schemas.py $(ARGS)
 
+templates: install
+	$(BIN)/python -m scripts.templates $(ARGS)
+
+frameworks load: %: install .venv-%/.installed
+	$(BIN)/python -m scripts.clients $@ .venv-$@ $(ARGS)
+
 .venv/.installed: pyproject.toml constraints.txt
 	$(new_environment)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
@@ -60,4 +67,9 @@ schemas-sweep: install
 	$(new_environment)
 	$(@D)/bin/pip install --requirement $<
 	$(@D)/bin/pip uninstall --yes torchvision nncf openvino-telemetry
+	@touch $@
+
+.venv-frameworks/.installed .venv-load/.installed: .venv-%/.installed: scripts/clients/%-requirements.txt
+	$(new_environment)
+	$(@D)/bin/pip install --requirement $<
 	@touch $@

@@ -53,11 +53,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = support.marks_tokenizer(folder)
     compiler, verdicts = GuideCompiler(tokenizer, len(tokenizer), [0]), Counter()
-    names = {form: name for name, form in FORMATS.items()}
+    names = {frozenset(form.texts): name for name, form in FORMATS.items()}
     for path in paths:
         template = support.template_with(tokenizer, path.read_text(encoding="utf-8-sig"))
         verdict = judge(template, tokenizer, compiler)
-        name = names[template.form] if template.knows_tools else "(taught)"
+        name = names[frozenset(template.form.texts)] if template.knows_tools else "(taught)"
         verdicts[f"{'own format' if template.knows_tools else 'taught'}, {verdict}"] += 1
         marker = template.markers.end[:12] if template.markers else ""
         print(f"{path.stem[:44]:45}{name:15}{marker:13}{verdict}")

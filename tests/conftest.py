@@ -12,7 +12,7 @@ from tests.support.server import running_server
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _SMALL_CACHE = "--kv-cache-tokens=16384"
-_SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server"}
+_SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server", "agent_server"}
 
 
 def pytest_configure(config):
@@ -57,4 +57,13 @@ def gpt2_server():
 @pytest.fixture(scope="session")
 def chat_server():
     with running_server(_SMALL_CACHE, openai=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    from tests.support.agent_model import save_agent_model  # It imports torch.
+
+    flags = save_agent_model(tmp_path_factory.mktemp("agent"))
+    with running_server(*flags, "--pipeline=llmapi", openai=True) as server:
         yield server

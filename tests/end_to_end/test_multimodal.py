@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 
 from beamwright.media.limits import MAX_IMAGES, MAX_URL_BYTES
 from tests.support.field_walk import prepare_walk, walk_fields
+from tests.support.flat_wire import FlatModel
 from tests.support.openai_api import sdk_for, user
 from tests.support.server import running_server
 from tests.support.vision import VisionOracle, file_of, noise, save_tiny_vision_model, url_of
@@ -66,6 +67,12 @@ def test_greedy_and_beams_equal_transformers(entry, expected):
     # The same token ids as before, so the prefix cache must tell the images apart.
     swapped = entry.ask(PROMPT, image_url_input=URLS[::-1]).ids
     assert swapped == expected(images=IMAGES[::-1]) != expected()
+
+
+def test_vllms_model_takes_images_as_base64(server, folder, bls):
+    images = [url.partition(",")[2] for url in URLS]
+    answer = FlatModel(server, "vllm_model", folder).only(PROMPT, image=images, top_k=1, **DEFAULTS)
+    assert answer["text_output"] == bls.ask(PROMPT, image_url_input=URLS).texts
 
 
 def test_the_embeddings_reach_the_core_in_float32(entry, folder):

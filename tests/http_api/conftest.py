@@ -2,6 +2,7 @@ import pytest
 
 from beamwright.http_api.served_model import ServedModel
 from beamwright.http_api.settings import OpenAISettings
+from tests.support.agent_model import KEY
 from tests.support.openai_api import SMOLLM2, save_tag_tokenizer, sdk_for
 
 
@@ -28,4 +29,10 @@ def gpt2_sdk(gpt2_server):
 @pytest.fixture(scope="session")
 def chat_sdk(chat_server):
     with sdk_for(chat_server) as sdk:
+        yield sdk
+
+
+@pytest.fixture(scope="session")
+def agent_sdk(agent_server):
+    with sdk_for(agent_server, KEY) as sdk:
         yield sdk

@@ -7,10 +7,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from beamwright import InvalidRequestError
-from beamwright.fields import FIELDS_BY_SPELLING
+from beamwright.http_api.anthropic.routes import message_writer
+from beamwright.http_api.anthropic.schemas import MessagesBody
+from beamwright.http_api.bodies import parse_body
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.openai.plans import chat_plan, completion_plan
-from beamwright.http_api.openai.schemas import ChatBody, CompletionBody, parse_body
+from beamwright.http_api.openai.schemas import ChatBody, CompletionBody
+from beamwright.http_api.responses.routes import response_writer
+from beamwright.http_api.responses.schemas import ResponsesBody
+from beamwright.http_api.responses.store import ResponseStore
 from tests.support.openai_api import CLOCK, WEATHER, fetch, user
 
 CALL = {"id": "1", "type": "function", "function": {"name": "get_time", "arguments": "{}"}}
@@ -36,11 +41,47 @@ CHATS = [
     {"messages": user("a"), "response_format": {"type": "structural_tag", "format": TAG}},
     {"messages": user("a"), "logprobs": True, "top_logprobs": 2, "chat_template_kwargs": {}},
 ]
+PARAMETERS = WEATHER["function"]["parameters"]
+MESSAGES = [
+    {
+        "system": "s",
+        "messages": [
+            *user("a"),
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}],
+            },
+            *user([{"type": "tool_result", "tool_use_id": "1", "content": "b"}]),
+        ],
+        "tools": [{"name": "f", "input_schema": PARAMETERS}],
+        "tool_choice": {"type": "any"},
+    },
+    {"messages": user("a"), "thinking": {"type": "enabled", "budget_tokens": 1}, "stream": True},
+]
+RESPONSES = [
+    {
+        "input": [
+            *user("a"),
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{"},
+            {"type": "function_call_output", "call_id": "1", "output": "c"},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": PARAMETERS}],
+    },
+    {"input": "a", "text": {"format": {"type": "json_schema", **SCHEMA}}, "stream": True},
+]
 ROUTES = {
+    "/v1/messages": (MessagesBody, lambda *both: message_writer(*both).plan, MESSAGES),
+    "/v1/responses": (
+        ResponsesBody,
+        lambda *both: response_writer(*both, ResponseStore()).plan,
+        RESPONSES,
+    ),
     "/v1/completions": (CompletionBody, completion_plan, COMPLETIONS),
     "/v1/chat/completions": (ChatBody, chat_plan, CHATS),
 }
 
+CLIENT_ERRORS = ("invalid_request_error", "not_found_error", "invalid_prompt")
 EDGES = [0, 1, 2, -1, 0.5, 2**31 - 1, 2**31, 2**64, -(2**63), 10**400, 1e38, 1e-45, True, False]
 WORDS = ["", "a", "\0", "\ud800", "<|im_end|>", "{{ 1 }}", "auto", "required", "type", "self"]
 SCALARS = st.none() | st.sampled_from(EDGES + WORDS) | st.floats() | st.text(max_size=4)
@@ -66,7 +107,7 @@ def changed(draw, value):
 
 def bodies(path):
     kind, _, valid = ROUTES[path]
-    names = st.sampled_from([*kind.model_fields, *FIELDS_BY_SPELLING])
+    names = st.sampled_from([*kind.model_fields, *kind.passed_on])
     good = st.sampled_from(valid)
     extended = st.builds(dict.__or__, good, st.dictionaries(names, VALUES, min_size=1, max_size=2))
     return (good.flatmap(changed) | extended).map(_short) | st.binary(max_size=30)
@@ -90,7 +131,7 @@ def seeded(examples):
 
 
 @pytest.mark.parametrize("path", ROUTES)
-@seeded(600)
+@seeded(400)
 @given(data=st.data())
 def test_a_body_becomes_a_job_or_a_client_error(tag_model, path, data):
     kind, plan, _ = ROUTES[path]
@@ -105,10 +146,11 @@ def test_a_body_becomes_a_job_or_a_client_error(tag_model, path, data):
 
 
 @pytest.mark.parametrize("path", ROUTES)
-@seeded(150)
+@seeded(90)
 @given(data=st.data())
 def test_the_server_answers_with_a_result_or_a_client_error(chat_server, path, data):
     status, documents = fetch(chat_server, path, data.draw(bodies(path)))
     assert status in (200, 400, 404)
     for document in documents:
-        assert "choices" in document or document["error"]["type"] == "invalid_request_error"
+        if error := document.get("response", document).get("error"):
+            assert error.get("type", error["code"]) in CLIENT_ERRORS

@@ -101,13 +101,21 @@ def test_structural_tag(chat_sdk):
     assert completion.choices[0].message.content in ("<a>true</a>", "<a>false</a>")
 
 
-def test_a_keyword_that_the_grammar_cannot_enforce_is_refused(chat_sdk):
+def test_auto_is_served_on_a_template_that_knows_no_tools(chat_sdk):
+    request = {"messages": QUESTION, "tools": [WEATHER], "max_tokens": 4, **GREEDY}
+    first, second = (chat_sdk.chat.completions.create(**request) for _ in range(2))
+    assert first.choices[0].message.content
+    cached = second.usage.prompt_tokens_details.cached_tokens
+    assert second.usage.prompt_tokens - 16 <= cached < second.usage.prompt_tokens
+
+
+def test_a_keyword_that_the_grammar_cannot_enforce_fails_a_strict_tool(chat_sdk):
     numbers = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
     function = {"name": "f", "parameters": {"type": "object", "properties": {"a": numbers}}}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         chat_sdk.chat.completions.create(
             messages=QUESTION,
-            tools=[{"type": "function", "function": function}],
+            tools=[{"type": "function", "function": function | {"strict": True}}],
             tool_choice="required",
             stream=True,
             **GREEDY,

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from beamwright.http_api.openai.deltas import PromptReader
 
 from beamwright.http_api.errors import ApiError
-from beamwright.http_api.openai.log_probs import CompletionLogProbs, ScoredToken
+from beamwright.http_api.generation.deltas import PromptReader
+from beamwright.http_api.generation.scores import ScoredToken
+from beamwright.http_api.openai.log_probs import CompletionLogProbs
 from beamwright.http_api.openai.plans import completion_plan
 from beamwright.http_api.openai.schemas import CompletionBody
 from beamwright.text.tokenizer import Tokenizer

@@ -9,9 +9,10 @@ from transformers import AutoTokenizer
 from beamwright import InvalidRequestError, SamplingConfig
 from beamwright.errors import ConfigError
 from beamwright.http_api import limits
+from beamwright.http_api.bodies import parse_body
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.openai.plans import chat_plan, completion_plan
-from beamwright.http_api.openai.schemas import ChatBody, CompletionBody, parse_body
+from beamwright.http_api.openai.schemas import ChatBody, CompletionBody
 from beamwright.http_api.served_model import ServedModel
 from beamwright.http_api.settings import OpenAISettings
 from tests.support.openai_api import CLOCK, WEATHER, user
@@ -107,7 +108,18 @@ def test_model_chooses_an_adapter(tag_model):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ({"ignore_eos": True}, "Did you mean end_id"),
+        ({"max_new_tokens": 1}, "Did you mean max_tokens"),
+        (
+            {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+            "regex or structured_outputs.choice",
+        ),
+        (
+            {"structured_outputs": {"whitespace_pattern": " "}},
+            "whitespace_pattern is not supported",
+        ),
+        ({"guided_regex": 5}, "guided_regex is 5"),
+        ({"return_hidden_states": True}, "return_hidden_states"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "not both"),
         ({"temprature": 1}, "temprature is not supported. Did you mean temperature"),
         ({"functions": [CLOCK["function"]]}, "functions is not supported"),
         ({"modalities": ["text", "audio"]}, "modalities"),
@@ -132,7 +144,6 @@ def test_model_chooses_an_adapter(tag_model):
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"return_generation_logits": True}, "return_generation_logits could give"),
-        ({"tools": [CLOCK]}, "tool_choice is 'auto'"),
         ({"tools": [CLOCK, CLOCK], "tool_choice": "required"}, "2 functions named get_time"),
         ({"tools": [CLOCK], "tool_choice": WEATHER}, "get_weather, which is not in tools"),
         ({"tool_choice": "required"}, "no tools"),

@@ -80,8 +80,8 @@ def fetch(server, path, body=None, headers=None, method="POST"):
         connection.close()
     if not response.headers["content-type"].startswith("text/event-stream"):
         return response.status, [_strict_json(text)]
-    *events, done = (event.removeprefix("data: ") for event in text.split("\n\n")[:-1])
-    assert done == "[DONE]"
+    events = [event.partition("data: ")[2] for event in text.split("\n\n")[:-1]]
+    assert text.startswith("event: ") or events.pop() == "[DONE]"
     return response.status, [_strict_json(event) for event in events]
 
 

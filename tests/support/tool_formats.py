@@ -112,5 +112,7 @@ def lost_parts(template):
     for messages, words in cases:
         for tools in (TOOLS, [Tool("bare")], []):
             prompt = rendered(template, messages, tools)
-            lost += [word for word in (*words.split(), *(t.name for t in tools)) if word not in prompt]
+            lost += [
+                word for word in (*words.split(), *(t.name for t in tools)) if word not in prompt
+            ]
     return sorted(set(lost))

@@ -4,9 +4,10 @@ import json
 import random
 
 import pytest
-from beamwright.http_api.chat.tool_calls import only_calls, write_call
 
-from beamwright.http_api.openai.schemas import Function
+from beamwright.http_api.chat.conversation import Tool
+from beamwright.http_api.chat.formats import HERMES
+from beamwright.http_api.chat.grammar import only_calls
 from tests.support.documented_form import validator_of
 from tests.support.guides import allows, compiled, random_text
 
@@ -14,6 +15,10 @@ DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9\-]+\.)+[A-Za-z]{2,}$"
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+
+
+def write_call(name, arguments):
+    return HERMES.write([("", name, arguments)])
 
 
 def number(**keywords):
@@ -181,7 +186,7 @@ def test_cases_that_jsonschema_cannot_judge(compiler, byte_level, schema, allowe
 def test_a_tool_with_no_arguments_takes_only_an_empty_object(
     compiler, byte_level, parameters, takes_any
 ):
-    calls = only_calls([Function(name="ping", parameters=parameters)], parallel=False)
+    calls = only_calls(HERMES, [Tool("ping", None, parameters)], parallel=False)
     guide = compiled(compiler, "structural_tag", {"format": calls})
     assert allows(guide, byte_level, write_call("ping", {}))
     assert allows(guide, byte_level, write_call("ping", {"a": 1})) == takes_any
@@ -189,7 +194,7 @@ def test_a_tool_with_no_arguments_takes_only_an_empty_object(
 
 def test_a_tools_arguments_get_the_same_care(compiler, byte_level):
     parameters = closed(note=string(maxLength=4, pattern="[0-9]"))
-    calls = only_calls([Function(name="save", parameters=parameters)], parallel=True)
+    calls = only_calls(HERMES, [Tool("save", None, parameters)], parallel=True)
     guide = compiled(compiler, "structural_tag", {"format": calls})
     notes = ['a"1\n', "abcd", "12345"]
     verdicts = [allows(guide, byte_level, write_call("save", {"note": note})) for note in notes]

@@ -161,5 +161,5 @@ def _skip_special_tokens(probe):
 
 @proves("add_special_tokens")
 def _add_special_tokens(probe):
-    """This tokenizer adds none. That of tests/end_to_end/test_other_wires.py does."""
+    """This tokenizer adds none. That of tests/end_to_end/test_llmapi_pipeline.py does."""
     assert probe.agree(probe.ask(False, **LOGITS), probe.ask(None, **LOGITS))

@@ -147,8 +147,8 @@ FORMATS = {
         ("<|python_start|>", "<|python_end|>" + _BARE_JSON), (_BARE_JSON, ""))),
     "llama-3": _LLAMA,
     "mistral-list": _json_list("[TOOL_CALLS]", tails=(', "id": "CODE"}', "}")),
-    "mistral-ids": _each("[TOOL_CALLS]", "", "", heads=("NAME[CALL_ID]CODE[ARGS]", "NAME[ARGS]")),
     "mistral": _each("[TOOL_CALLS]", "NAME[ARGS]", ""),
+    "mistral-ids": _each("[TOOL_CALLS]", "", "", heads=("NAME[CALL_ID]CODE[ARGS]", "NAME[ARGS]")),
     "deepseek-v3": _section("<｜tool▁calls▁begin｜>", "",
                             "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",
                             "\n```<｜tool▁call▁end｜>", "\n", "<｜tool▁calls▁end｜>"),
@@ -180,7 +180,6 @@ FORMATS = {
                            "</minimax:tool_call>",
                            markup=_tags('<parameter name="', '">', "</parameter>\n")),
     "nemotron": _json_list("<TOOLCALL>", "</TOOLCALL>"),
-    "apriel": _json_list("<tool_calls>", "</tool_calls>"),
     "functionary": _each("<function=", "NAME>", "</function>"),
 }
 """A template gets the first row that matches the call it writes."""
@@ -189,11 +188,12 @@ FORMATS = {
 
 def format_written_in(prompt: str, call: tuple[str, str, Any]) -> ToolFormat | None:
     """Templates of one family differ in white space, and some forget to close a lone call."""
-    spellings = [
-        (row, replace(row, heads=(head,), closing="").write([call]))
+    rows = [
+        replace(row, heads=(head, *(other for other in row.heads if other != head)))
         for row in FORMATS.values()
         for head in row.heads
     ]
+    spellings = [(row, replace(row, closing="").write([call])) for row in rows]
     exact = (row for row, text in spellings if text in prompt)
     loose = (row for row, text in spellings if "".join(text.split()) in "".join(prompt.split()))
     return next(exact, None) or next(loose, None)

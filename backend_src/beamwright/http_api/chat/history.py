@@ -42,6 +42,10 @@ class Style:
     system: SystemPlace = "anywhere"
     system_before_result: SystemPlace = "anywhere"
     """When a tool's result is the last message."""
+    needs_tools: bool = False
+    """It fails unless `tools` is at least an empty list."""
+    needs_reasoning: bool = False
+    """It fails on an assistant's message that has none."""
     knows_developer: bool = False
     needs_parts: bool = False
     """Many vision models' templates read only a list of parts, and drop a plain text."""
@@ -70,7 +74,9 @@ def styled(chat: Chat, style: Style) -> Chat:
         content = _written(message["content"], style.needs_parts)
         is_bare = "tool_calls" in message and not any(message["content"])
         message["content"] = None if is_bare and style.no_content is None else content
-    return Chat(messages, tools)
+        if style.needs_reasoning and message["role"] == "assistant":
+            message.setdefault("reasoning_content", "")
+    return Chat(messages, tools or ([] if style.needs_tools else None))
 
 
 def _plain_tool(tool: Tool) -> JsonObject:

@@ -36,7 +36,9 @@ class Prober:
         self._render = render
         self.taught = Style(knows_developer="developer" in words)
         """Works on any template: tools, calls and results are all text."""
+        self.taught = self._first(self.taught, [_QUESTION], needs_tools=(False, True))
         self.taught = self._first(self.taught, [_QUESTION], needs_parts=(False, True))
+        self.taught = self._first(self.taught, _round(_ARGUMENTS), needs_reasoning=(False, True))
         self.taught = self._with_system(self.taught, has_tools=False)
         self._source = source
 

@@ -122,15 +122,23 @@ class ChatTemplate:
         raise failures[0]
 
     def _render(self, chat: Chat, variables: JsonObject, ending: str) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {
+            "tools": chat.tools,
+            "add_generation_prompt": ending == "new turn",
+            "continue_final_message": ending == "continue",
+            **variables,
+        }
         try:
-            return self._pretrained.apply_chat_template(
-                chat.messages,
-                tools=chat.tools,
-                add_generation_prompt=ending == "new turn",
-                continue_final_message=ending == "continue",
-                tokenize=False,
-                **variables,
-            )
+            if all(message["content"] is not None for message in chat.messages):
+                return self._pretrained.apply_chat_template(
+                    chat.messages, tokenize=False, **options
+                )
+            # That method would drop the None by which DeepSeek's templates know a call.
+            options = self._pretrained.special_tokens_map | options
+            source = self._source(chat.tools is not None)
+            return render_jinja_template([chat.messages], chat_template=source, **options)[0][0]
         except Exception as error:  # A template is a program, and fails as one on data it dislikes.
             raise InvalidRequestError(
                 f"The model's chat template cannot render these messages: {str(error)[:500]}"

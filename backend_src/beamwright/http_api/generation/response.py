@@ -88,7 +88,7 @@ def data_event(document: JsonObject) -> bytes:
     return b"data: " + json_bytes(document) + b"\n\n"
 
 
-def named_event(name: str, **values: Any) -> bytes:
+def named_event(name: str, /, **values: Any) -> bytes:
     return f"event: {name}\n".encode() + data_event({"type": name, **values})
 
 

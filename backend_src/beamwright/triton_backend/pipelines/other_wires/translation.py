@@ -23,7 +23,11 @@ FINISH_REASONS = {None: "None", "end_id": "stop", "stop_words": "stop", "length"
 _NOTHING_NEW = Sequence(index=0, text="", reasoning="", token_ids=[], finish_reason=None)
 _OUTPUTS_BY_FIELD = {
     "return_log_probs": ("output_log_probs", "cum_log_probs", "beam_scores"),
-    "return_prompt_log_probs": ("prompt_log_probs", "prompt_top_log_prob_ids", "prompt_top_log_probs"),
+    "return_prompt_log_probs": (
+        "prompt_log_probs",
+        "prompt_top_log_prob_ids",
+        "prompt_top_log_probs",
+    ),
     "num_top_log_probs": ("top_log_prob_ids", "top_log_probs"),
     "return_context_logits": ("context_logits",),
     "return_generation_logits": ("generation_logits",),

@@ -1,0 +1,1 @@
+"""Other people's clients against a real server. They have environments of their own."""
