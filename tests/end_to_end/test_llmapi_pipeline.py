@@ -6,6 +6,7 @@ import pytest
 
 from beamwright_client import Client
 from tests.support.agent_model import ANSWER
+from tests.support.docs import curl_request
 from tests.support.flat_wire import OUR_FIELDS, FlatModel
 from tests.support.wire import EntryPoint, TritonError, post, wait_for_active
 
@@ -23,6 +24,11 @@ def test_generate_with_its_defaults(agent_server):
     status, body = post(agent_server, "models/tensorrt_llm/generate", {"text_input": PROMPT})
     expected = {"model_name": "tensorrt_llm", "model_version": "1", "text_output": PROMPT + SAID}
     assert (status, json.loads(body)) == (200, expected)
+
+
+def test_the_manuals_example(agent_server):
+    status, body = post(agent_server, *curl_request("docs/migration.md", "tensorrt_llm"))
+    assert status == 200 and len(json.loads(body)["text_output"]) == 2
 
 
 def test_reasons_and_figures(llm):

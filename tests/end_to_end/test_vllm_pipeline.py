@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.docs import curl_request
 from tests.support.field_proofs import ADAPTER
 from tests.support.flat_wire import OUR_FIELDS, FlatModel
 from tests.support.server import running_server
@@ -40,6 +41,12 @@ def test_vllms_defaults_and_every_way_to_send_parameters(vllm, ensemble):
     }
     status, answer = post(vllm.server, "models/vllm_model/generate", body)
     assert (status, json.loads(answer)["text_output"]) == (200, PROMPT + text.partition(stop)[0])
+
+
+def test_the_manuals_example(vllm, ensemble):
+    route, body = curl_request("docs/migration.md", "vllm_model")
+    expected = body["text_input"] + ensemble.ask(body["text_input"]).texts[0]
+    assert json.loads(post(vllm.server, route, body)[1])["text_output"] == expected
 
 
 def test_a_stream_holds_new_text_for_each_sequence(vllm):

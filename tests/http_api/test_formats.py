@@ -68,7 +68,8 @@ def test_the_grammar_allows_text_and_calls_that_meet_their_schema(compiler, toke
     assert allows(guide, tokenizer, prose)
     assert read_pieces(form, cut(prose, 1)) == ('{"a": "<b>"}', [], "stop")
     for name, arguments in [("other", {}), ("plan_trip", {}), ("plan_trip", {"city": "x" * 13})]:
-        assert not allows(guide, tokenizer, form.write([("abcdefghi", name, arguments)]))
+        wrong = form.write([("abcdefghi", name, arguments)])
+        assert not any(allows(guide, tokenizer, space + wrong) for space in ("", " ", "\n\n"))
 
 
 @every_format

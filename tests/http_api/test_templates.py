@@ -106,6 +106,7 @@ def test_only_a_calls_own_marks_are_control_tokens(tokenizer, family, mark):
         ("", "auto", {"finds_reasoning": False}, ("<think>", "</think>")),
         ("", "</think>", {"finds_reasoning": False}, ("<think>", "</think>")),
         ("", "Answer:", {}, (None, "Answer:")),
+        ("Answer: It is", "Answer:", {}, (None, None)),
         ("<think>\n", None, {}, (None, "</think>")),
         ("<think></think>\n", None, {}, (None, None)),
         (

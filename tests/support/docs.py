@@ -1,5 +1,6 @@
 """The examples in the README and in docs/."""
 
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -23,3 +24,12 @@ def examples(page):
 
 def blocks(page, language):
     return [example.code for example in examples(page) if example.language == language]
+
+
+def curl_request(page, model):
+    """The route after /v2/, and the body, of the page's example for a Triton model."""
+    pattern = rf"/v2/(models/{model}/\w+).*-d '(.*)'"
+    route, body = next(
+        filter(None, (re.search(pattern, b, re.S) for b in blocks(page, "bash")))
+    ).groups()
+    return route, json.loads(body)

@@ -36,7 +36,7 @@ def calls_or_answer(form: ToolFormat, calls: JsonObject, answer: JsonObject | No
         return _either(
             calls, _sequence(_text(form.answer_header), answer or _any_text(_TURN_MARKS))
         )
-    return _either(calls, answer or no_calls(form))
+    return _either(calls, answer) if answer else _either(after_space(calls), no_calls(form))
 
 
 def no_calls(form: ToolFormat) -> JsonObject:
@@ -46,9 +46,12 @@ def no_calls(form: ToolFormat) -> JsonObject:
     turns = []
     for start in starts:
         goes_on = {mark[len(start)] for mark in form.marks if mark.startswith(start)}
+        goes_on |= set() if start else set(" \n")
         turns.append(f"{re.escape(start)}[^{re.escape(''.join(sorted(goes_on)))}]")
-    turns_away = {"type": "regex", "pattern": "|".join(turns)}
-    return _either(*map(_text, starts), _sequence(turns_away, _any_text([])))
+    # After more white space than may come before a call, no mark counts.
+    turns_away = {"type": "regex", "pattern": f"[ \\n]{{3}}|[ \\n]{{0,2}}({'|'.join(turns)})"}
+    unfinished = after_space(_either(*map(_text, starts)))
+    return _either(unfinished, _sequence(turns_away, _any_text([])))
 
 
 def after_space(tag_format: JsonObject) -> JsonObject:

@@ -65,11 +65,11 @@ def styled(chat: Chat, style: Style) -> Chat:
     if style.calls != "text":
         messages = list(_split_turns(messages, style))
     messages = _with_results(_with_calls(messages, style), style)
+    tools = _with_tools(messages, chat.tools, style) if chat.tools else None
     ends_in_result = messages[-1]["role"] == "tool"
     messages = _with_system(
         messages, style.system_before_result if ends_in_result else style.system
     )
-    tools = _with_tools(messages, chat.tools, style) if chat.tools else None
     for message in messages:
         content = _written(message["content"], style.needs_parts)
         is_bare = "tool_calls" in message and not any(message["content"])
@@ -204,24 +204,25 @@ def _with_tools(
 ) -> list[JsonObject] | None:
     """Returns what is left for the template's own `tools`."""
     functions = [tool["function"] for tool in tools]
+    if style.tools == "argument":
+        blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        filled = [tool | {"function": blank | tool["function"]} for tool in tools]
+        return filled if style.fills_tools else tools
+    if messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": []})
+    lines = messages[0]["content"]
     if style.tools == "system message":
-        if messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": ["You can call these functions."]})
         messages[0]["tools"] = json.dumps(functions, ensure_ascii=False)
-    elif style.tools == "text":
-        # In the first message, since not every template takes a system message.
-        messages[0]["content"][:0] = [
+        lines += [] if lines else ["You can call these functions."]
+    else:
+        lines += [
+            *[""] * bool(lines),
             "You can call these functions:",
             *(json.dumps(function, ensure_ascii=False) for function in functions),
-            "To call one, reply with:",
+            "When one of them helps, your reply MUST be only a call, in this format:",
             style.form.write([_EXAMPLE]),
-            "",
+            "Otherwise, answer in plain text.",
         ]
-    elif style.fills_tools:
-        blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        return [tool | {"function": blank | tool["function"]} for tool in tools]
-    else:
-        return tools
     return None
 
 

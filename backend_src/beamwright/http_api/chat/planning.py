@@ -92,9 +92,12 @@ class PreparedChat:
             return
         header, tail = self._template.form.answer_header, prompt.text.rstrip()
         is_open = bool(markers.start) and tail.endswith(markers.start)
-        is_closed = tail.endswith(markers.end.strip() or markers.end) and not header
+        last = "\n".join(map(str, conversation.messages[-1].content)).strip()
+        # Only in the new turn's opening: earlier turns and users may hold the marker too.
+        opening = tail.rpartition(last)[2] if last and last in tail else ""
+        end = markers.end.strip() or markers.end
+        is_closed = (end in opening or tail.endswith(end)) and not (header or is_open)
         if conversation.ending == "continue":
-            last = "".join(map(str, conversation.messages[-1].content))
             is_open = bool(markers.start) and last.rfind(markers.start) > last.rfind(markers.end)
             is_closed = not is_open
         elif header and conversation.ending == "new turn" and not self._tools:

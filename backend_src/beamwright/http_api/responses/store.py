@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
 
 from beamwright.errors import InvalidRequestError
 from beamwright.http_api import limits
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.errors import ApiError
+from beamwright.http_api.generation.response import json_bytes
 from beamwright.http_api.responses.schemas import Item, Reference, ResponsesBody
 
 _ITEMS = TypeAdapter(list[Item])
@@ -45,7 +45,7 @@ class ResponseStore:
 
     def put(self, document: JsonObject, history: Sequence[Item]) -> None:
         items = [*history, *_ITEMS.validate_python(document["output"])]
-        size = len(to_json([document, items]))
+        size = len(json_bytes({"response": document, "history": items}))
         with self._lock:
             self._stored[document["id"]] = _Stored(document, items, size)
             self._size += size
