@@ -39,6 +39,8 @@ def judge(template: ChatTemplate, tokenizer: Tokenizer, compiler: GuideCompiler)
             return "FAILED: its grammar or its reader"
         ((name, arguments),) = readings[0][1]
         prompt = support.rendered(template, support.history([(call[0], name, arguments)]))
+        if text not in prompt and text.removesuffix(form.closing) in prompt:
+            return "the template leaves a lone call unclosed"
         if json.loads(arguments) != call[2] or "".join(text.split()) not in "".join(prompt.split()):
             return "the template spells the call otherwise"
         verdict = verdict if text in prompt else SPACING

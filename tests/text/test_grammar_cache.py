@@ -13,7 +13,7 @@ def slow_schema(name):
 
 
 def sandbox_process(compiler):
-    return psutil.Process(compiler._grammars._sandbox._helper[0].pid)
+    return psutil.Process(compiler._vocabulary(spells_special=False)[1]._sandbox._helper[0].pid)
 
 
 @pytest.mark.parametrize(
