@@ -14,7 +14,7 @@ TEMPLATE = (
     "saved",
     [
         TEMPLATE.encode(),
-        TEMPLATE.replace("\n", "\r\n").encode("utf-8-sig"),
+        (TEMPLATE + " \n\n").replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps({"chat_template": TEMPLATE}).encode(),
     ],
 )

@@ -33,4 +33,5 @@ def read_chat_template(path: str) -> str:
         raise ConfigError(f"--chat-template {path}, line {error.lineno}: {error.message}") from None
     if "messages" not in (name.name for name in tree.find_all(jinja2.nodes.Name)):
         raise ConfigError(f"--chat-template {path} is no chat template: it never reads messages.")
-    return text
+    # Blank lines that an editor left after the last tag would end every prompt.
+    return text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text
