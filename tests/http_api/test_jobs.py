@@ -207,6 +207,13 @@ def test_a_templates_own_refusal_reaches_the_caller(tmp_path):
         chat(served)
 
 
+def test_a_template_that_is_not_jinja_fails_only_chats(tmp_path):
+    served = model_with_template(tmp_path, "{{ ] }}")
+    assert complete(served).prompts
+    with pytest.raises(InvalidRequestError, match="cannot render"):
+        chat(served)
+
+
 def test_a_template_that_reads_a_word_gets_it(tmp_path):
     template = "{{ reasoning_effort }}{% if messages[0].role == 'developer' %} d{% endif %}"
     messages = [{"role": "developer", "content": "a"}]

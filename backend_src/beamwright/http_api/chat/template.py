@@ -46,7 +46,7 @@ class ChatTemplate:
         }
         source = self._source(with_tools=True)
         render = partial(self._render, variables={}, ending="new turn")
-        prober = Prober(render, source, _words_in(self._source(with_tools=False)))
+        prober = Prober(render, source, _words_in(source))
         native = prober.native(has_tools=True)
         self.knows_tools = native is not None
         """If not, the prompt teaches the model a format."""
@@ -167,7 +167,10 @@ class ChatTemplate:
 @lru_cache(maxsize=2)
 def _words_in(source: str) -> frozenset[str]:
     """The variables, keys and roles that a template's code mentions."""
-    tokens = jinja2.Environment().lex(source)
+    try:
+        tokens = list(jinja2.Environment().lex(source))
+    except jinja2.TemplateSyntaxError:
+        return frozenset()  # Each chat is refused with the cause, and completions still work.
     return frozenset(text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string"))
 
 
