@@ -46,7 +46,7 @@ class ChatTemplate:
         }
         source = self._source(with_tools=True)
         render = partial(self._render, variables={}, ending="new turn")
-        prober = Prober(render, source, _words_in(self._source(with_tools=False)))
+        prober = Prober(render, source, _words_in(source))
         native = prober.native(has_tools=True)
         self.knows_tools = native is not None
         """If not, the prompt teaches the model a format."""
@@ -122,15 +122,23 @@ class ChatTemplate:
         raise failures[0]
 
     def _render(self, chat: Chat, variables: JsonObject, ending: str) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {
+            "tools": chat.tools,
+            "add_generation_prompt": ending == "new turn",
+            "continue_final_message": ending == "continue",
+            **variables,
+        }
         try:
-            return self._pretrained.apply_chat_template(
-                chat.messages,
-                tools=chat.tools,
-                add_generation_prompt=ending == "new turn",
-                continue_final_message=ending == "continue",
-                tokenize=False,
-                **variables,
-            )
+            if all(message["content"] is not None for message in chat.messages):
+                return self._pretrained.apply_chat_template(
+                    chat.messages, tokenize=False, **options
+                )
+            # That method would drop the None by which DeepSeek's templates know a call.
+            options = self._pretrained.special_tokens_map | options
+            source = self._source(chat.tools is not None)
+            return render_jinja_template([chat.messages], chat_template=source, **options)[0][0]
         except Exception as error:  # A template is a program, and fails as one on data it dislikes.
             raise InvalidRequestError(
                 f"The model's chat template cannot render these messages: {str(error)[:500]}"
@@ -159,7 +167,10 @@ class ChatTemplate:
 @lru_cache(maxsize=2)
 def _words_in(source: str) -> frozenset[str]:
     """The variables, keys and roles that a template's code mentions."""
-    tokens = jinja2.Environment().lex(source)
+    try:
+        tokens = list(jinja2.Environment().lex(source))
+    except jinja2.TemplateSyntaxError:
+        return frozenset()  # Each chat is refused with the cause, and completions still work.
     return frozenset(text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string"))
 
 
