@@ -47,6 +47,9 @@ async def _ask_all(url: str, name: str, inputs: list[np.ndarray]) -> tuple[float
         "length_penalty": np.float32([1]),
     }
 
+    if name == "translate":
+        fields["num_return_sequences"] = np.int32([1])
+
     async def request(array: np.ndarray) -> AsyncIterator[dict]:
         tensors = [
             InferInput(key, [1, len(each)], np_to_triton_dtype(each.dtype)).set_data_from_numpy(

@@ -100,7 +100,9 @@ class TranscriptionJob:
             # A window with timestamps may end in a segment that the next one writes again.
             streams = self.is_streamed and not model.asks_for_timestamps(token_ids)
             own = {"exclude_input_in_output": True, "return_log_probs": self._wants_segments}
-            yield Call(token_ids, features, self._fields | own, streams)
+            yield Call(
+                token_ids, features, {**self._fields, **own, "num_return_sequences": 1}, streams
+            )
 
     def take(self, response: Any) -> str:
         """Takes a `RequestOutput`, or a client's `Result`. Returns the text that is newly final."""
