@@ -10,6 +10,8 @@ from beamwright.limits import MAX_DRAFT_TOKENS
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_BEAM_WIDTH = 256
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+QUANTIZATIONS = ("none", "int8", "int4")
+KV_CACHE_DTYPES = ("auto", "int8")
 KERNEL_CHOICES = ("auto", "reference")
 GENERATION_CONFIG_CHOICES = ("none", "auto")
 BLOCK_SIZE = 16
@@ -26,6 +28,8 @@ class EngineConfig:
     generation_config: str = "none"
     """With "auto", the checkpoint's sampling values fill the fields that a request leaves unset."""
     dtype: str = "auto"
+    quantization: str = "none"
+    kv_cache_dtype: str = "auto"
     device: str = "auto"
     trust_remote_code: bool = False
     kernels: str = "auto"
@@ -87,6 +91,8 @@ class EngineConfig:
 
 _CHOICES = {
     "dtype": DTYPES,
+    "quantization": QUANTIZATIONS,
+    "kv_cache_dtype": KV_CACHE_DTYPES,
     "kernels": KERNEL_CHOICES,
     "generation_config": GENERATION_CONFIG_CHOICES,
 }

@@ -11,6 +11,8 @@ from beamwright.engine_config import (
     DTYPES,
     GENERATION_CONFIG_CHOICES,
     KERNEL_CHOICES,
+    KV_CACHE_DTYPES,
+    QUANTIZATIONS,
     EngineConfig,
 )
 from beamwright.errors import ConfigError
@@ -106,6 +108,8 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
     for flag, options, text in (
         ("model", {"type": _not_blank, "metavar": "NAME"}, "a hub name or a folder"),
         ("dtype", {"choices": DTYPES}, "of the weights and the cache"),
+        ("quantization", {"choices": QUANTIZATIONS}, "quantize the weights while they load"),
+        ("kv_cache_dtype", {"choices": KV_CACHE_DTYPES}, "int8 halves a 16-bit cache"),
         ("device", {}, "cpu, cuda or cuda:N"),
         ("kernels", {"choices": KERNEL_CHOICES}, "reference is plain, slow torch"),
         (
