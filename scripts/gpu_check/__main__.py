@@ -1,6 +1,6 @@
 """Tests the GPU kernels and the engine on this machine's GPU, then measures them.
 
-It needs torch, triton, transformers and pytest, uses no network, and ends within 10 minutes.
+It needs torch, triton, transformers and pytest, uses no network, and ends within 12 minutes.
 """
 
 import argparse
@@ -14,13 +14,21 @@ from importlib.util import find_spec
 from scripts.bench.harness import ROOT
 
 TEST_SECONDS = 240
-BENCHMARK_SECONDS = {"sampling attention kernels": 60, "steps": 130, "host": 80, "beams": 80}
+BENCHMARK_SECONDS = {
+    "sampling attention kernels": 60,
+    "steps": 130,
+    "host": 80,
+    "beams": 80,
+    "quantized": 120,
+}
 """Each has a process of its own, since a fault on the card spoils the rest of a process."""
 REHEARSAL_SECONDS = 460
 
 _NEEDED = ("torch", "triton", "transformers", "pytest")
 _PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
-_KERNEL_TESTS = tuple(f"tests/kernels/test_{name}.py" for name in ("decoding", "model", "mixers"))
+_KERNEL_TESTS = tuple(
+    f"tests/kernels/test_{name}.py" for name in ("decoding", "model", "mixers", "quantized")
+)
 _ENGINE_TESTS = tuple(
     f"tests/gpu/test_{name}.py"
     for name in ("engine", "families", "steps", "start_up", "simulated_card")

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from beamwright import LLM
 from beamwright.models.weights.loading import LoadedModel
+from beamwright.models.weights.quantizing import quantizing
 from tests.support.tokenizers import save_byte_level_tokenizer
 
 _SEEDS = np.random.default_rng(0)
@@ -84,9 +85,16 @@ def step_seconds(llm: LLM, prompts: Sequence[list[int]], steps: int, **fields: A
     return decode(llm, prompts, steps, **fields)
 
 
-def _random_model(_: Any, config: Any, device: torch.device, dtype: torch.dtype) -> LoadedModel:
+def _random_model(
+    engine: Any, config: Any, device: torch.device, dtype: torch.dtype
+) -> LoadedModel:
     """Made on the device, since a checkpoint of this size would take minutes to write and read."""
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
     module = model.eval().requires_grad_(False)
+    if engine.quantization != "none":
+        with quantizing(module, engine.quantization):
+            for part in module.modules():
+                for name, weight in list(part.named_parameters(recurse=False)):
+                    setattr(part, name, weight)
     return LoadedModel(module)

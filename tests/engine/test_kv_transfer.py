@@ -42,6 +42,15 @@ def test_the_second_engine_goes_on_without_the_prompt(start_tiny, tiny, length, 
     assert_nothing_held(receiver.engine)
 
 
+def test_an_int8_cache_travels_with_its_scales(start_tiny, tiny):
+    sender, receiver = (start_tiny(kv_cache_dtype="int8") for _ in range(2))
+    payload = context_of(sender, PROMPT)
+    expected = tokens_of(sender.generate(PROMPT, max_tokens=9))
+    assert tokens_of(continue_from(receiver, payload, PROMPT)) == expected
+    with pytest.raises(InvalidRequestError, match=r"holds torch\.int8"):
+        continue_from(tiny, payload, PROMPT)
+
+
 def test_a_payload_that_does_not_belong_is_refused(start_tiny, tiny, tmp_path):
     payload = context_of(tiny, PROMPT)
     flipped = bytearray(payload)

@@ -23,20 +23,28 @@ from beamwright.kernels.interface import AttentionBatch
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
 from beamwright.scheduling.cache_spec import Reach
 from beamwright.worker.startup.kernel_trials import ModelShape, all_trials, copy_to
+from beamwright.worker.startup.quantized_trials import QuantizedShape
+from tests.support.quantized import LAYOUTS, random_quantized
 
 
 def _shape(dtype, vocab_size, heads, kv_heads, head_dim, gated_width=None, **traits):
     states, experts = traits.pop("states", ()), traits.pop("experts", ())
+    quantized = traits.pop("quantized", ())
     traits.setdefault("value_dim", head_dim)
     layer = AttentionLayer(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **traits)
     return ModelShape(
         layers=Layers((layer,), states),
         experts=experts,
+        quantized=quantized,
         vocab_size=vocab_size,
         hidden_size=min(heads * head_dim, 8192),
         dtype=dtype,
         gated_width=gated_width,
     )
+
+
+def _quantized(*layouts, **traits):
+    return tuple(QuantizedShape(random_quantized(each, 4, 4096), 256, **traits) for each in layouts)
 
 
 MIXERS = (
@@ -56,6 +64,20 @@ MODELS = {
     "bloom": _shape(torch.bfloat16, 128256, 32, 32, 128, has_slopes=True),
     "llama-4": _shape(torch.bfloat16, 128256, 40, 8, 128, reach=Reach(8192, is_chunked=True)),
     "mixers": _shape(torch.bfloat16, 128256, 32, 8, 128, states=MIXERS, experts=((8, 1024, 2048),)),
+    "4-bit": _shape(
+        *(torch.bfloat16, 128256, 32, 8, 128, 14336),
+        scale_size=2,
+        quantized=_quantized("int4 with zeros", has_bias=True) + _quantized("fp4", is_experts=True),
+    ),
+    "8-bit": _shape(
+        torch.bfloat16, 128256, 32, 8, 128, quantized=_quantized("int8 with units", "fp8")
+    ),
+    "every-layout": _shape(
+        torch.float16, 300, 32, 8, 64, 96, scale_size=2, quantized=_quantized(*LAYOUTS)
+    ),
+    "every-layout-float32": _shape(
+        torch.float32, 300, 32, 8, 64, 96, scale_size=2, quantized=_quantized(*LAYOUTS)
+    ),
     "phi-3": _shape(torch.bfloat16, 32064, 32, 32, 96, gated_width=8192),
     "smollm2": _shape(torch.bfloat16, 49152, 9, 3, 64, gated_width=1536),
     "llama-3-8b-float32": _shape(torch.float32, 128256, 32, 8, 128, gated_width=14336),
@@ -69,6 +91,7 @@ FIXED_BY_THE_MODEL = {
     "causal_conv": (1, 2, 3),
     "scan": (4,),
     "grouped_product": (1, 3),
+    "quantized_product": (1, 2),
     "copy_blocks": (0,),
 }
 """The arguments that no batch changes."""
@@ -151,6 +174,7 @@ def _describe(kernel):
         "spilled_bytes": int(stack),
         "shared_bytes": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "fp8_products": bool(re.search(r"mma\S*e4m3", kernel.asm["ptx"])),
     }
 
 

@@ -34,6 +34,9 @@ def _give_bfloat16_its_arithmetic(patches):
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     def cast(builder, source, target):
+        if target.scalar == tl.float8e4nv:  # Its own rounding loses the carry into the exponent.
+            rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)
+            return TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
         if target.scalar != tl.bfloat16:
             return plain_cast(builder, widen(source), target)
         rounded = torch.tensor(widen(source).data).bfloat16()

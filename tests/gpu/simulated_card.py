@@ -279,4 +279,5 @@ def simulated_cards():
             for name in set(gpu.__all__) - {"prepare_linear"}:
                 kernel = _as_device_code(getattr(reference, name), is_launch=False)
                 patches.setattr(gpu, name, kernel)
+            patches.setattr(gpu.quantized, "quantized_product", gpu.quantized_product)
         yield

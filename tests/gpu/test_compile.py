@@ -15,8 +15,8 @@ from beamwright.kernels.interface import AttentionBatch
 from scripts.bench.harness import ROOT
 
 MODELS_BY_CAPABILITY = {
-    80: ("llama-3-8b", "gemma-2-9b", "mixers"),
-    90: ("llama-3-8b", "gpt2", "mixers"),
+    80: ("llama-3-8b", "gemma-2-9b", "mixers", "4-bit"),
+    90: ("llama-3-8b", "gpt2", "mixers", "8-bit"),
 }
 LEAST_SHARED_BYTES_OF_A_CARD = 99 * 1024
 MOST_SPILLED_BYTES = 16
@@ -63,6 +63,11 @@ def test_attention_uses_tensor_cores_except_in_float32(compiled):
     for each in compiled:
         if each["kernel"] == "_attend":
             assert each["tensor_cores"] == (each["model"] != "gpt2")
+
+
+def test_fp8_weights_get_fp8_products(reports):
+    products = [each for each in reports[90].result() if each["kernel"] == "_multiply_quantized"]
+    assert [each["fp8_products"] for each in products] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("chunk", [1, 4000])

@@ -85,6 +85,18 @@ def test_a_mixed_batch_equals_transformers(card, tmp_path, replays, architecture
         assert sampled.token_ids == llm.generate(SHORT, max_tokens=4, **SAMPLED).token_ids
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "mixtral"])
+def test_quantized_weights_and_cache_give_what_they_give_on_the_cpu(card, tmp_path, architecture):
+    model = save_tiny_model(tmp_path, architecture)
+    settings = {**SMALL, "max_batch_size": 2, "quantization": "int4", "kv_cache_dtype": "int8"}
+    runner = load_runner(model, device=card, kernels="auto", **settings)
+    assert runner.graphs
+    (found,), (expected,) = (
+        paged_logits(each, [MEDIUM]) for each in (runner, load_runner(model, **settings))
+    )
+    assert (found.cpu() - expected).std() < 0.02 * expected.std()
+
+
 def sent_adapter():
     weights = np.random.default_rng(0).normal(0, 0.2, (2, 256))
     return {"lora_task_id": 1, "lora_weights": weights, "lora_config": [[1, 0, 2], [4, 1, 2]]}

@@ -31,7 +31,7 @@ def test_the_kernel_suite_and_the_engine_pass_in_the_interpreter(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     kernel_tests, engine_tests = map(int, re.findall(r"(\d+) passed", done.stdout))
     assert kernel_tests > 100 and engine_tests
-    assert len(re.findall(r"(×|ms): (met|missed)", done.stdout)) == 4
+    assert len(re.findall(r"(×|ms): (met|missed)", done.stdout)) == 5
     timed = set(re.findall(r"\w+", done.stdout.partition("== benchmarks")[2]))
     assert set(gpu.__all__) - timed == {"prepare_linear", "pack_groups"}
 

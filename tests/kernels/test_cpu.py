@@ -106,18 +106,20 @@ def test_weight_memory_is_disjoint_and_goes_back_to_the_system():
 
 
 def test_a_compiled_kernel_is_read_back_from_disk():
-    compile_function(_multiply._function, "float32")
-    assert compile_function.__wrapped__(_multiply._function, "float32").cache_hits == 1
+    compile_function(_multiply._function, "float32", "float32")
+    assert compile_function.__wrapped__(_multiply._function, "float32", "float32").cache_hits == 1
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The target is an x86 processor.")
 def test_the_kernels_pass_when_compiled_without_avx512(tmp_path):
     cases = "bfloat16 and (attention or linear) or cutoffs or key_draws or candidates"
+    cases += " or (dequantized and not with and not by)"
     code = f"""
 import pytest, sys
 from beamwright.kernels.cpu.native.tiles import TILE_ROWS
 assert TILE_ROWS == 2
-sys.exit(pytest.main(["-q", "-x", "-k", "{cases}", "test_model.py", "test_decoding.py"]))
+files = "test_model.py", "test_decoding.py", "test_quantized.py"
+sys.exit(pytest.main(["-q", "-x", "-k", "{cases}", *files]))
 """
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "BEAMWRIGHT_TEST_KERNELS": "cpu"}
     done = subprocess.run(

@@ -22,7 +22,7 @@ def refusal_of(call, *arguments, **settings):
     ("architecture", "settings", "cause"),
     [
         ("t5", {}, "encoder-decoder"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ("vit", {}, "not a causal language model"),
     ],
 )

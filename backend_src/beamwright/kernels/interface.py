@@ -5,9 +5,12 @@ contiguous float32 `[rows, vocab]`. A row's result never depends on the other ro
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
+
+from beamwright.kernels.quantized import Quantized
 
 NO_LEGAL_TOKEN = -1
 """Drawn for a row that is all minus infinity."""
@@ -27,8 +30,11 @@ class Linear(Protocol):
     def read_rows(self, rows: Tensor) -> Tensor:
         """These int64 rows of the plain `[out, in]` weight: a tied model's embedding lookup."""
 
-    def assign(self, weight: Tensor, bias: Tensor | None) -> None:
-        """Overwrites the weight in place, so that a captured graph sees the new one."""
+    def read(self) -> Any:
+        """The weight as it was given: a tensor, or `Quantized`. It may be the one that is held."""
+
+    def assign(self, weight: Any, bias: Tensor | None) -> None:
+        """Overwrites it with one of the same form, so that a captured graph sees the new one."""
 
 
 @dataclass(slots=True)
@@ -127,7 +133,8 @@ class ModelKernels(Protocol):
 
     A cache is `[blocks, kv_heads, BLOCK_SIZE, head_dim]`. Each block is contiguous, and keys and
     values have the same stride between blocks. Values have a `head_dim` of their own, and
-    attention also takes the keys' first elements as values. Slots past a sequence's end or before
+    attention also takes the keys' first elements as values. It is of the activations' type, or
+    int8 as `int8_cache` describes. Slots past a sequence's end or before
     its window may hold anything, NaN included, and must not reach its result. States are float32
     `[slots, ...]`, each slot contiguous. Inputs `[tokens, heads, head_dim]` have any strides but
     for the last, which is 1.
@@ -229,14 +236,19 @@ class ModelKernels(Protocol):
         Inputs and outputs are a projection's, both contiguous `[tokens, features]`.
         """
 
-    def pack_groups(self, weights: Tensor) -> Tensor:
+    def pack_groups(self, weights: Tensor | Quantized) -> Any:
         """`[groups, out, in]` in the set's own layout. The result may be the same tensor."""
 
-    def grouped_product(self, inputs: Tensor, packed: Tensor, starts: Tensor, out: int) -> Tensor:
+    def grouped_product(self, inputs: Tensor, packed: Any, starts: Tensor, out: int) -> Tensor:
         """Multiplies rows `starts[g]` up to `starts[g + 1]` (int32) by the weight of group g."""
 
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """The result may keep the tensors it is given."""
+    def prepare_linear(
+        self, weight: Tensor | Quantized, bias: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Linear:
+        """The result may keep the tensors it is given. A quantized one's inputs are `dtype`.
+
+        A tuned set may round those inputs to 8 bits, a few neighbours of one row at a time.
+        """
 
 
 class Kernels(DecodingKernels, ModelKernels, Protocol):

@@ -14,6 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from beamwright.errors import ConfigError
+from beamwright.gguf_files import is_gguf, open_gguf
 
 _LISTING_SECONDS = 10
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
@@ -48,6 +49,9 @@ def choose_files(
 def download(
     name: str, revision: str | None = None, *, is_adapter: bool, trust_remote_code: bool
 ) -> None:
+    if is_gguf(name) and not is_adapter:
+        open_gguf(name, revision)
+        return
     try:
         listing = hub.model_info(name, revision=revision, timeout=_LISTING_SECONDS).siblings or []
     except Exception as error:  # Which HTTP library raises it depends on the hub's version.
@@ -56,6 +60,9 @@ def download(
         return
     files = (file.rfilename for file in listing)
     settings, weights = choose_files(files, trust_remote_code, is_adapter)
+    choices = [file.rfilename for file in listing if file.rfilename.endswith(".gguf")]
+    if choices and not weights:
+        raise ConfigError(f"{name} holds GGUF files. Name one, as in {name}:{choices[0]}.")
     if not weights:
         wanted = " or ".join(_ADAPTER_WEIGHTS) if is_adapter else "safetensors or PyTorch weights"
         raise ConfigError(f"{name} has no {wanted}.")

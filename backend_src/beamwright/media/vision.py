@@ -19,6 +19,7 @@ from beamwright.models.support import (
     read_supported_config,
     without_warnings,
 )
+from beamwright.models.weights.formats import forget_quantization
 from beamwright.models.weights.loading import decoder_path
 from beamwright.worker.devices import choose_device
 from beamwright.worker.hardware import choose_dtype
@@ -101,6 +102,7 @@ def _load_tower(
     """The decoder's layers, which are most of the checkpoint, are never read."""
     model_config = copy.deepcopy(model_config)
     model_config.text_config.num_hidden_layers = 0
+    forget_quantization(model_config)
     loader: Any = AutoModelForImageTextToText
     with without_warnings():
         whole, report = loader.from_pretrained(
@@ -113,5 +115,9 @@ def _load_tower(
         )
     if report["missing_keys"]:  # transformers fills these with random numbers.
         raise ValueError(f"its checkpoint lacks {min(report['missing_keys'])}.")
+    held = dict(whole.named_modules())
+    for layer, _, part in (name.rpartition(".") for name in report["unexpected_keys"]):
+        if part.startswith("weight_scale") and layer in held and layer != "lm_head":
+            raise ValueError(f"{layer} is quantized, which only the language model may be.")
     whole.set_submodule(decoder_path(whole), nn.Identity())
     return whole.model.to(device).eval()

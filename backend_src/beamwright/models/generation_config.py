@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from beamwright.errors import ConfigError, InvalidRequestError
+from beamwright.gguf_files import settings_of
 from beamwright.sampling_config import SamplingConfig
 
 _FILE = "generation_config.json"
@@ -139,7 +140,8 @@ class GenerationSettings:
 def _read_json(model: str, revision: str | None, name: str) -> dict[str, Any] | None:
     from transformers.utils import cached_file
 
-    path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    source, revision = settings_of(model, revision)
+    path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     if path is None:
         return None
     try:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from beamwright.engine_config import BLOCK_SIZE
+from beamwright.kernels.int8_cache import read_entries
 from beamwright.kernels.interface import ModelKernels
 from beamwright.models.caches.paged import Entries
 from beamwright.models.step_inputs import StepInputs
@@ -44,7 +45,7 @@ class LayerCalls:
         entries = layer, table, keys, values = self._attention.popleft()
         if layer.source is None:
             key = _for_kernel(key, keys)
-            value, values = (key, keys) if value is None else (_for_kernel(value, keys), values)
+            value, values = (key, keys) if value is None else (_for_kernel(value, key), values)
             self.kernels.write_cache(key, value, keys, values, self.step.slots[table])
         return entries
 
@@ -71,7 +72,7 @@ class LayerCalls:
         indices = torch.arange(len(self.step.positions), device=positions.device)[tokens]
         owners = torch.searchsorted(batch.query_starts, indices.int(), right=True) - 1
         blocks = batch.block_tables[owners[:, None], positions // BLOCK_SIZE]
-        return entries.keys[blocks, 0, positions % BLOCK_SIZE]
+        return read_entries(entries.keys, blocks, 0, positions % BLOCK_SIZE)
 
     def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """As the kernel `causal_conv`."""
@@ -99,5 +100,5 @@ class LayerCalls:
 
 
 def _for_kernel(heads: Tensor, cache: Tensor) -> Tensor:
-    heads = heads.to(cache.dtype)
+    heads = heads if cache.dtype == torch.int8 else heads.to(cache.dtype)
     return heads if heads.stride(-1) == 1 else heads.contiguous()

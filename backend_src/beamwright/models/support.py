@@ -14,10 +14,11 @@ from transformers import (
 from transformers import logging as transformers_logging
 
 from beamwright.errors import ConfigError
+from beamwright.gguf_files import settings_of
+from beamwright.models.weights.formats import check_quantization
 
 _UNSERVED_SETTINGS = {
     "is_encoder_decoder": "it is an encoder-decoder",
-    "quantization_config": "its weights are quantized",
 }
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -28,13 +29,15 @@ def check_supported(model: str, trust_remote_code: bool, revision: str | None = 
 
 
 def read_supported_config(model: str, trust_remote_code: bool, revision: str | None = None) -> Any:
+    source, revision = settings_of(model, revision)
     with failures_as(f"Cannot read the config of model {model}"):
         config = AutoConfig.from_pretrained(
-            model, revision=revision, trust_remote_code=trust_remote_code
+            source, revision=revision, trust_remote_code=trust_remote_code
         )
     with failures_as(f"Cannot serve {model} ({config.model_type})"):
         if obstacle := _find_obstacle(config):
             raise ValueError(f"{obstacle}.")
+        check_quantization(config)
     return config
 
 

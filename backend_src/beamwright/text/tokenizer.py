@@ -12,6 +12,7 @@ import numpy as np
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, InvalidRequestError
+from beamwright.gguf_files import settings_of
 from beamwright.limits import MAX_PROMPT_BYTES
 
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -59,9 +60,10 @@ class Tokenizer:
 
         # tiktoken would keep a copy of a local file by its path, and miss a new file there.
         os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")
+        source, revision = settings_of(model, revision)
         try:
             pretrained = AutoTokenizer.from_pretrained(
-                model, revision=revision, trust_remote_code=trust_remote_code
+                source, revision=revision, trust_remote_code=trust_remote_code
             )
         except Exception as error:  # tokenizers raises plain Exception for a damaged file.
             cause = " ".join(str(error).split())

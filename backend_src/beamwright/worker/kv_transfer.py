@@ -15,6 +15,7 @@ from torch import Tensor
 
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.errors import InvalidRequestError
+from beamwright.kernels.int8_cache import scales_of
 from beamwright.models.caches.paged import entries_in
 from beamwright.scheduling.block_pool import blocks_for
 from beamwright.worker.runner import ModelRunner
@@ -34,7 +35,8 @@ def pack_context(
         blocks[:, used:] = 0
     for layer, table, offset in layout.attention if length % BLOCK_SIZE else ():
         for part in entries_in(by_table[table], layer, table, offset)[2:]:
-            part[-1:, :, length % BLOCK_SIZE :] = 0
+            for plane in (part, scales_of(part)) if layer.scale_size and len(part) else (part,):
+                plane[-1:, :, length % BLOCK_SIZE :] = 0
     return safetensors.torch.save(
         {
             "blocks": contents[0],
@@ -57,8 +59,8 @@ def unpack_context(
         raise _refusal("is damaged, or was not made by a context_only request") from None
     if not _same(checksum, _checksum(contents)):
         raise _refusal("is damaged: its checksum does not match")
-    if contents[0].dtype != runner.dtype:
-        raise _refusal(f"holds {contents[0].dtype}, but this engine's dtype is {runner.dtype}")
+    if contents[0].dtype != (dtype := runner.model.layout.dtype):
+        raise _refusal(f"holds {contents[0].dtype}, but this engine's dtype is {dtype}")
     if not _same(model, _digest(runner.model.fingerprint().encode())):
         raise _refusal("comes from another model than this engine's")
     fits = [(each.shape, each.dtype) for each in contents] == _shapes(runner, len(prompt) - 1)
@@ -74,7 +76,7 @@ def _blocks_by_table(runner: ModelRunner, length: int) -> list[int]:
 def _shapes(runner: ModelRunner, length: int) -> list[tuple[tuple[int, int], torch.dtype]]:
     layout, has_state = runner.model.layout, bool(runner.spec.num_slots and length)
     blocks = sum(_blocks_by_table(runner, length)), layout.block_size
-    return [(blocks, runner.dtype), ((int(has_state), layout.slot_size), torch.float32)]
+    return [(blocks, layout.dtype), ((int(has_state), layout.slot_size), torch.float32)]
 
 
 def _refusal(fault: str) -> InvalidRequestError:

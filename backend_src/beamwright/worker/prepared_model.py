@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import torch
 
 from beamwright.engine_config import EngineConfig
 from beamwright.kernels import load_kernels
+from beamwright.kernels.int8_cache import SCALE_TYPE
 from beamwright.models.caches import Cache
 from beamwright.models.caches.layers import Layers
 from beamwright.models.caches.layout import CacheLayout
@@ -29,12 +31,14 @@ from beamwright.models.support import (
     without_warnings,
 )
 from beamwright.models.weights.loading import LoadedModel, load_model
+from beamwright.models.weights.quantized_tensor import has_quantized_weights
 from beamwright.models.weights.registry import Weights
 from beamwright.scheduling.cache_spec import Reach
 from beamwright.worker.capacity import check_length
 from beamwright.worker.hardware import choose_dtype
 from beamwright.worker.startup.kernel_trials import ModelShape
 from beamwright.worker.startup.probe import SEQUENCES, Probe, is_tested
+from beamwright.worker.startup.quantized_trials import quantized_shapes
 from beamwright.worker.startup.self_check import check_kernels
 from beamwright.worker.startup.trial_steps import blank_step
 
@@ -71,7 +75,9 @@ class PreparedModel:
         model = loaded.module
         install_replacements(model)
         self._survey()
-        probe = None if is_tested(model) and not self.obstacle else Probe(model, self.vocab_size)
+        is_rounded = self.config.kv_cache_dtype == "int8" or has_quantized_weights(model)
+        is_known = is_tested(model) and not self.obstacle
+        probe = None if is_known else Probe(model, self.vocab_size, is_rounded)
         if not probe and fused.can_fuse(model, self.layers):
             self.path = "fused"
         merges = fused.MERGES if self.path == "fused" else {}
@@ -86,6 +92,10 @@ class PreparedModel:
                 probe.check(partial(self.new_network(0), cache=cache), tables)
             except Exception as error:
                 self.obstacle = one_line(error)
+        if self.config.kv_cache_dtype == "int8" and (self.obstacle or not self.layers.attention):
+            raise ValueError(
+                "kv_cache_dtype is int8, but the model keeps no paged keys and values."
+            )
         if probe and self.obstacle:
             self._fall_back(probe)
 
@@ -99,7 +109,11 @@ class PreparedModel:
         self._lay_out(layers)
 
     def _lay_out(self, layers: Layers) -> None:
-        self.layers, self.layout = layers, CacheLayout(layers, self.dtype, self._given_tables)
+        dtype = self.dtype
+        if self.config.kv_cache_dtype == "int8":
+            scaled = (replace(each, scale_size=SCALE_TYPE.itemsize) for each in layers.attention)
+            layers, dtype = layers._replace(attention=tuple(scaled)), torch.int8
+        self.layers, self.layout = layers, CacheLayout(layers, dtype, self._given_tables)
         self.block_bytes, self.slot_bytes = self.layout.block_bytes, self.layout.slot_bytes
 
     def _fall_back(self, probe: Probe) -> None:
@@ -121,10 +135,11 @@ class PreparedModel:
         )
 
     def _shape(self) -> ModelShape:
-        config = self._module.config.get_text_config()
+        config, experts = self._module.config.get_text_config(), self.weights.experts.values()
         return ModelShape(
             layers=self.layers,
-            experts=tuple(tuple(each.shape) for each in self.weights.experts.values()),
+            experts=tuple(tuple(each.shape) for each in experts if not each.is_quantized),
+            quantized=quantized_shapes(self.weights),
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             dtype=self.dtype,

@@ -19,7 +19,11 @@ from beamwright.kernels.cpu.native.memory import clear, load, store
 from beamwright.kernels.cpu.native.pointers import (
     Floats,
     Ints,
+    Stored,
     Values,
+    as_bfloats,
+    cast_like,
+    is_int8,
     local_floats,
     local_like,
     per_word,
@@ -109,8 +113,8 @@ def attention_kernel(
     query: Values,
     query_stride: int,
     heads: int,
-    key_cache: Values,
-    value_cache: Values,
+    key_cache: Stored,
+    value_cache: Stored,
     block_stride: int,
     kv_heads: int,
     head_dim: int,
@@ -170,7 +174,10 @@ def attention_kernel(
                 queries = query + head * group * head_dim, query_stride
                 _begin(scratch, settings, queries, (sinks, slopes, head * group), first, rows)
                 values = value_cache + head * BLOCK_SIZE * value_stride
-                cache = key_cache + head * head_size, values, table, block_stride
+                # From a head's keys to their scales, and from its values, if they are int8.
+                rest, before = (kv_heads - head) * BLOCK_SIZE, 2 * head * BLOCK_SIZE
+                to_scales = rest * head_dim + before, rest * value_stride + before
+                cache = key_cache + head * head_size, values, table, block_stride, to_scales
                 # Where this part's next job reads, if the sequences are decoding.
                 onward, next_head = divmod(head + parts, kv_heads)
                 next_table = block_tables + min(sequence + onward, sequences - 1) * table_width
@@ -181,9 +188,9 @@ def attention_kernel(
 
 
 @helper
-def _copy_padded(target: Any, padded: int, source: Values, count: int) -> None:
+def _copy_padded(target: Any, padded: int, source: Any, count: int, scale: float) -> None:
     for at in range(0, padded, LANES):
-        store(target + at, LANES, load(source + at, count - at))
+        store(target + at, LANES, load(source + at, count - at) * scale)
 
 
 @helper
@@ -203,7 +210,7 @@ def _begin(
     for row in range(rows):
         token, head = divmod(first + row, settings.group)
         source = query + token * stride + head * settings.head_dim
-        _copy_padded(scratch.queries + row * padded, padded, source, settings.head_dim)
+        _copy_padded(scratch.queries + row * padded, padded, source, settings.head_dim, 1.0)
         scratch.slopes[row] = slopes[first_head + head] if slopes else 0
         scratch.peaks[row] = sinks[first_head + head] if sinks else -FLOAT_MAX
         scratch.masses[row * LANES] = 1 if sinks else 0
@@ -227,8 +234,8 @@ def _attend(
     scratch: _Scratch, settings: _Settings, cache: Any, following: Any, first: int, rows: int
 ) -> None:
     """The query in row r stands at position (first + r) // group."""
-    (keys, values, table, stride), (next_table, next_offset) = cache, following
-    group, padded, line = settings.group, settings.padded, _CHUNK * per_word(keys)
+    (keys, values, table, stride, to_scales), (next_table, next_offset) = cache, following
+    group, padded, pack = settings.group, settings.padded, per_word(scratch.keys)
     oldest, end = _oldest_seen(settings, first // group), (first + rows - 1) // group + 1
     blocks, width = -(-end // BLOCK_SIZE), settings.padded_value
     for chunk in range(oldest - oldest % _CHUNK, end, _CHUNK):
@@ -240,7 +247,8 @@ def _attend(
                 ahead = table[later] * stride
             else:
                 ahead = next_table[later % blocks] * stride + next_offset
-            _unpack_block(scratch, settings, keys + block, values + block, ahead - block, at)
+            own = keys + block, values + block, to_scales
+            _unpack_block(scratch, settings, own, ahead - block, at)
         for row in range(0, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - row)
             seen = min((first + row + count - 1) // group + 1 - chunk, _CHUNK)
@@ -248,8 +256,8 @@ def _attend(
                 continue
             for at in range(0, seen, PANEL):
                 left = scratch.queries + row * padded, padded
-                right = scratch.keys + at * per_word(keys), line
-                scores, depth = (scratch.scores + at, _CHUNK), padded // per_word(keys)
+                right = scratch.keys + at * pack, _CHUNK * pack
+                scores, depth = (scratch.scores + at, _CHUNK), padded // pack
                 multiply_tile(count, depth, left, right, (scratch.zeros, 0), scores, None)
             for member in range(count):
                 position = (first + row + member) // group
@@ -263,13 +271,16 @@ def _attend(
 
 
 @helper
-def _unpack_block(
-    scratch: _Scratch, settings: _Settings, keys: Values, values: Values, ahead: int, at: int
-) -> None:
+def _unpack_block(scratch: _Scratch, settings: _Settings, block: Any, ahead: int, at: int) -> None:
     """Puts a block at position `at` of the chunk, and prefetches one that lies `ahead` of it."""
-    head_dim, padded, pack = settings.head_dim, settings.padded, per_word(keys)
-    width, is_padded = settings.padded_value, padded > head_dim
-    is_dense = width == settings.value_dim == settings.value_stride == head_dim
+    keys, values, (to_key_scales, to_value_scales) = block
+    head_dim, padded, pack = settings.head_dim, settings.padded, per_word(scratch.keys)
+    width, is_padded = settings.padded_value, padded > head_dim or is_int8(keys)
+    is_dense = width == settings.value_dim == settings.value_stride == head_dim and not is_int8(
+        keys
+    )
+    key_scales = load(as_bfloats(keys + to_key_scales), LANES) if is_int8(keys) else spread(1)
+    value_scales = load(as_bfloats(values + to_value_scales), LANES) if is_int8(keys) else spread(1)
     for line in range(0, BLOCK_SIZE * head_dim, LANES * pack):
         prefetch(keys + ahead + line)
         prefetch(values + ahead + line)
@@ -278,13 +289,15 @@ def _unpack_block(
             store(scratch.values + at * width + element, LANES, load(values + element, LANES))
     for slot in range(0 if is_dense else BLOCK_SIZE):
         value = values + slot * settings.value_stride
-        _copy_padded(scratch.values + (at + slot) * width, width, value, settings.value_dim)
+        target = scratch.values + (at + slot) * width
+        _copy_padded(target, width, value, settings.value_dim, value_scales[slot])
     for slot in range(BLOCK_SIZE if is_padded else 0):
-        _copy_padded(scratch.block + slot * padded, padded, keys + slot * head_dim, head_dim)
-    source = scratch.block if is_padded else keys
+        key = keys + slot * head_dim
+        _copy_padded(scratch.block + slot * padded, padded, key, head_dim, key_scales[slot])
+    source = scratch.block if is_padded else cast_like(scratch.block, keys)
     for element in range(0, padded, LANES * pack):
-        target = scratch.keys + element * _CHUNK + at * pack
-        transpose_words((source + element, padded), (target, _CHUNK * pack))
+        columns = scratch.keys + element * _CHUNK + at * pack
+        transpose_words((source + element, padded), (columns, _CHUNK * pack))
 
 
 @helper

@@ -1,5 +1,7 @@
 """Kernels that write the KV cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,18 @@ from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.launch import InPlace, Kernel
 from beamwright.kernels.cpu.native.memory import load, store
-from beamwright.kernels.cpu.native.pointers import Floats, Longs, Values, copy
+from beamwright.kernels.cpu.native.pointers import (
+    Floats,
+    Longs,
+    Stored,
+    Values,
+    as_bfloats,
+    cast_like,
+    copy,
+    is_int8,
+)
 from beamwright.kernels.cpu.native.threads import share
-from beamwright.kernels.cpu.native.vectors import LANES
+from beamwright.kernels.cpu.native.vectors import LANES, lane_max, lane_sum, larger, spread
 
 
 def write_cache(
@@ -43,12 +54,30 @@ def rotate_and_cache(
 
 @helper
 def _put(
-    heads: Values, kv_heads: int, head_dim: int, slot: int, cache: Values, stride: int
+    heads: Values, kv_heads: int, head_dim: int, slot: int, cache: Stored, stride: int
 ) -> None:
     if slot >= 0:
-        entry = cache + slot // BLOCK_SIZE * stride + slot % BLOCK_SIZE * head_dim
+        block = cache + slot // BLOCK_SIZE * stride
         for head in range(kv_heads):
-            copy(entry + head * BLOCK_SIZE * head_dim, heads + head * head_dim, head_dim)
+            row, source = head * BLOCK_SIZE + slot % BLOCK_SIZE, heads + head * head_dim
+            if is_int8(cache):
+                scale = as_bfloats(block + kv_heads * BLOCK_SIZE * head_dim) + row
+                _round_head(source, head_dim, block + row * head_dim, scale)
+            else:
+                copy(cast_like(source, block + row * head_dim), source, head_dim)
+
+
+@helper
+def _round_head(head: Values, head_dim: int, target: Stored, scale: Any) -> None:
+    peaks, faults = spread(0), spread(0)
+    for at in range(0, head_dim, LANES):
+        values = load(head + at, head_dim - at)
+        peaks, faults = larger(larger(values, 0 - values), peaks), faults + 0 * values
+    # A byte cannot hold NaN, so the scale carries it.
+    store(scale, 1, spread(lane_max(peaks)) * (1 / 127) + lane_sum(faults))
+    step = load(scale, 1)[0]
+    for at in range(0, head_dim, LANES):
+        store(target + at, head_dim - at, load(head + at, head_dim - at) / (step if step else 1.0))
 
 
 @Kernel
@@ -62,8 +91,8 @@ def _write_cache(
     head_dim: int,
     value_dim: int,
     slots: Longs,
-    key_cache: Values,
-    value_cache: Values,
+    key_cache: Stored,
+    value_cache: Stored,
     stride: int,
 ) -> None:
     for token in share(tokens, part, parts):
@@ -104,8 +133,8 @@ def rotate_kernel(
     positions: Longs,
     cos_sin: Floats,
     slots: Longs,
-    key_cache: Values,
-    value_cache: Values,
+    key_cache: Stored,
+    value_cache: Stored,
     stride: int,
 ) -> None:
     for token in share(tokens, part, parts):

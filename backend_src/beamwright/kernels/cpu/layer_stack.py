@@ -5,17 +5,20 @@ speed, and each must win the GIL back. The results are the same to the bit.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from beamwright.kernels.composed import JoinedLinear, ReorderedLinear
 from beamwright.kernels.cpu.attention import attention_kernel, cache_arguments
 from beamwright.kernels.cpu.cache import rotate_kernel
 from beamwright.kernels.cpu.elementwise import gate_kernel, head_norm_kernel, norm_kernel
+from beamwright.kernels.cpu.linear import PackedLinear
 from beamwright.kernels.cpu.low_rank import low_rank_kernel
 from beamwright.kernels.cpu.native.launch import Call, Program, Variable
+from beamwright.kernels.cpu.quantized_linear import QuantizedLinear
 from beamwright.kernels.interface import AttentionBatch
 from beamwright.kernels.llama_layer import LlamaLayer
 
@@ -23,6 +26,7 @@ _TOKENS, _POSITIONS, _ADAPTERS = map(Variable, ("tokens", "positions", "adapters
 _STARTS, _LENGTHS, _SEQUENCES, _WIDTH = map(Variable, ("starts", "lengths", "sequences", "width"))
 _RESIDUAL, _HIDDEN, _WIDE, _NARROW = map(Variable, ("residual", "hidden", "wide", "narrow"))
 """`hidden` holds normed inputs and updates in turn; the last two, a block's inner activations."""
+_SCRATCH = Variable("scratch")
 
 
 class LayerStack:
@@ -33,11 +37,16 @@ class LayerStack:
         self._wide = max(max(one.qkv.out_features, one.gate_up.out_features) for one in layers)
         self._narrow = max(max(one.output.in_features, one.down.in_features) for one in layers)
         self._layers, self._final_norm = layers, final_norm
-        self._program = self._encode(has_adapters=False)
+        self._scratch = max(piece.scratch_words for piece in _pieces(layers))
+        self._programs: dict[bool, Program] = {}
+        self._moves = PackedLinear.moves
 
-    @cached_property
-    def _adapted_program(self) -> Program:
-        return self._encode(has_adapters=True)
+    def _program(self, has_adapters: bool) -> Program:
+        if self._moves != PackedLinear.moves:
+            self._programs, self._moves = {}, PackedLinear.moves
+        if has_adapters not in self._programs:
+            self._programs[has_adapters] = self._encode(has_adapters)
+        return self._programs[has_adapters]
 
     def _encode(self, has_adapters: bool) -> Program:
         calls: list[Call] = []
@@ -48,9 +57,17 @@ class LayerStack:
 
     @staticmethod
     def fits(layers: Sequence[LlamaLayer]) -> bool:
-        """Between kernels nothing pads a row to whole words."""
-        linears = chain(*((one.qkv, one.output, one.down) for one in layers))
-        return all(linear.in_features * linear.dtype.itemsize % 4 == 0 for linear in linears)
+        """Between kernels nothing pads a row to whole words, or puts it in another order."""
+        for linear in _linears(layers):
+            if isinstance(linear, JoinedLinear):
+                if not all(isinstance(piece, QuantizedLinear) for piece in linear.pieces):
+                    return False
+            elif (
+                isinstance(linear, ReorderedLinear)
+                or linear.in_features * linear.dtype.itemsize % 4
+            ):
+                return False
+        return True
 
     def __call__(
         self,
@@ -62,9 +79,8 @@ class LayerStack:
     ) -> Tensor:
         """Takes the embeddings, which it overwrites, and returns the final norm's output."""
         tokens, hidden = residual.shape[0], residual.new_empty(residual.shape)
-        program = self._program if adapters is None else self._adapted_program
         batch = batches[0]
-        program.run(
+        self._program(adapters is not None).run(
             **{f"slots{table}": each for table, each in enumerate(slots)},
             **{f"blocks{table}": each.block_tables for table, each in enumerate(batches)},
             tokens=tokens,
@@ -78,6 +94,7 @@ class LayerStack:
             hidden=hidden,
             wide=residual.new_empty(tokens * self._wide),
             narrow=residual.new_empty(tokens * self._narrow),
+            scratch=residual.new_empty(tokens * self._scratch, dtype=torch.float32),
         )
         return hidden
 
@@ -108,8 +125,20 @@ class LayerStack:
         yield from _project(layer, layer.down, _NARROW, _HIDDEN)
 
 
+def _linears(layers: Sequence[LlamaLayer]) -> Iterator[Any]:
+    return chain(*((one.qkv, one.output, one.gate_up, one.down) for one in layers))
+
+
+def _pieces(layers: Sequence[LlamaLayer]) -> Iterator[Any]:
+    return chain(*(getattr(linear, "pieces", [linear]) for linear in _linears(layers)))
+
+
 def _project(layer: LlamaLayer, linear: Any, inputs: Variable, output: Variable) -> Iterator[Call]:
-    yield linear.call(_TOKENS, inputs, output)
+    if isinstance(linear, JoinedLinear):
+        for piece, first in zip(linear.pieces, linear.starts, strict=False):
+            yield from piece.calls(_TOKENS, inputs, output, _SCRATCH, first, linear.out_features)
+    else:
+        yield from linear.calls(_TOKENS, inputs, output, _SCRATCH)
     adapted = layer.lora_layers[linear]
     sizes = _TOKENS, linear.in_features, linear.out_features, adapted.start, len(adapted)
     yield low_rank_kernel, (inputs, output, _ADAPTERS, *sizes)

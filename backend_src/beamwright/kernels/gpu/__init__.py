@@ -8,9 +8,10 @@ from beamwright.kernels.gpu.edits import add_bias, apply_masks, apply_penalties
 from beamwright.kernels.gpu.experts import grouped_product
 from beamwright.kernels.gpu.layers import add_rms_norm, silu_gate
 from beamwright.kernels.gpu.low_rank import add_low_rank
+from beamwright.kernels.gpu.quantized import prepare_linear, quantized_product
 from beamwright.kernels.gpu.sampling import draw, log_softmax
 from beamwright.kernels.gpu.states import causal_conv, scan
-from beamwright.kernels.reference import pack_groups, prepare_linear
+from beamwright.kernels.reference import pack_groups
 
 __all__ = [
     "add_bias",
@@ -27,6 +28,7 @@ __all__ = [
     "pack_groups",
     "paged_attention",
     "prepare_linear",
+    "quantized_product",
     "rotate_and_cache",
     "scan",
     "silu_gate",

@@ -134,8 +134,8 @@ def _attend(
     stop = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, query_length)
     start, stop = _own_split(start, stop, least_span, KEYS)
     table = block_tables + sequence.to(tl.int64) * table_width
-    key_cache += kv_head * BLOCK_SIZE * HEAD_DIM
-    value_cache += kv_head * BLOCK_SIZE * VALUE_STRIDE
+    keys_at = _head_in(key_cache, query, BLOCK_SIZE, HEAD_DIM)
+    values_at = _head_in(value_cache, query, BLOCK_SIZE, VALUE_STRIDE)
 
     # A finite start keeps a row that has seen no key yet from turning into NaN.
     largest = tl.full([ROWS], -1e38, tl.float32)
@@ -155,19 +155,19 @@ def _attend(
         for first_key in range(clear_start, clear_start + clear, KEYS):
             keys = first_key + tl.arange(0, KEYS)
             found = _locate(table, keys, tl.full([KEYS], True, tl.int1), block_stride, BLOCK_SIZE)
-            key_tile = _read(key_cache, found, dims, HEAD_DIM, HEAD_DIM)
-            value_tile = _read(value_cache, found, value_dims, VALUE_DIM, VALUE_STRIDE)
+            key_tile = _read(keys_at, found, dims, HEAD_DIM, HEAD_DIM)
+            value_tile = _read(values_at, found, value_dims, VALUE_DIM, VALUE_STRIDE)
             scores, unit = _scaled(_dot(queries, key_tile), scale, SOFTCAP)
             largest, total, mixed = _absorb(scores, unit, value_tile, largest, total, mixed)
     for first_key in range(start, stop - clear, KEYS):
         keys = first_key + tl.where(first_key >= clear_start, clear, 0) + tl.arange(0, KEYS)
         # Slots past the end are never loaded: a weight of 0 would not cancel their NaN.
         found = _locate(table, keys, keys < stop, block_stride, BLOCK_SIZE)
-        key_tile = _read(key_cache, found, dims, HEAD_DIM, HEAD_DIM)
-        value_tile = _read(value_cache, found, value_dims, VALUE_DIM, VALUE_STRIDE)
+        key_tile = _read(keys_at, found, dims, HEAD_DIM, HEAD_DIM)
+        value_tile = _read(values_at, found, value_dims, VALUE_DIM, VALUE_STRIDE)
         scores = _dot(queries, key_tile)
         if TAIL_DIM > 0:
-            scores += _dot(tails, _read(key_cache, found, tail_dims, HEAD_DIM, HEAD_DIM))
+            scores += _dot(tails, _read(keys_at, found, tail_dims, HEAD_DIM, HEAD_DIM))
         scores, unit = _scaled(scores, scale, SOFTCAP)
         distances = positions - keys[None, :]
         if slopes is not None:
@@ -249,12 +249,26 @@ def _locate(
 
 
 @triton.jit
+def _head_in(
+    cache: tl.tensor, query: tl.tensor, BLOCK_SIZE: tl.constexpr, STRIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's head in the first block, its scales if it is int8, and the type to read as."""
+    slots, before = tl.num_programs(1) * BLOCK_SIZE, program_index(1) * BLOCK_SIZE
+    return cache + before * STRIDE, cache + slots * STRIDE + 2 * before, query
+
+
+@triton.jit
 def _read(
-    cache: tl.tensor, found: tl.tuple, dims: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr
+    head: tl.tuple, found: tl.tuple, dims: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
     starts, slots, wanted = found
+    cache, scales, like = head
     places = cache + starts[:, None] + (slots[:, None] * STRIDE + dims)
-    return tl.load(places, wanted[:, None] & (dims < DIM), 0.0)
+    tile = tl.load(places, wanted[:, None] & (dims < DIM), 0.0)
+    if cache.dtype.element_ty == tl.int8:
+        own = tl.load((scales + starts).to(tl.pointer_type(tl.bfloat16)) + slots, wanted, 0.0)
+        tile = (tile.to(tl.float32) * own.to(tl.float32)[:, None]).to(like.dtype.element_ty)
+    return tile
 
 
 @triton.jit

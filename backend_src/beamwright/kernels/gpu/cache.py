@@ -76,10 +76,18 @@ def _write_cache(
     real = (heads < KV_HEADS) & (dims < HEAD_DIM)
     keys = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, real)
     places = _head_start(slot, heads, block_stride, BLOCK_SIZE, HEAD_DIM) + dims
+    if key_cache.dtype.element_ty == tl.int8:
+        keys, scales = tl.where(real, keys.to(tl.float32), 0.0), (slot, heads, block_stride)
+        step = _store_scales(key_cache, scales, _peaks(keys), KV_HEADS, BLOCK_SIZE, HEAD_DIM)
+        keys = _nearest(keys, step)
     tl.store(key_cache + places, keys, real)
     real = (heads < KV_HEADS) & (dims < VALUE_DIM)
     values = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, real)
     places = _head_start(slot, heads, block_stride, BLOCK_SIZE, VALUE_DIM) + dims
+    if value_cache.dtype.element_ty == tl.int8:
+        values, scales = tl.where(real, values.to(tl.float32), 0.0), (slot, heads, block_stride)
+        step = _store_scales(value_cache, scales, _peaks(values), KV_HEADS, BLOCK_SIZE, VALUE_DIM)
+        values = _nearest(values, step)
     tl.store(value_cache + places, values, real)
 
 
@@ -120,6 +128,17 @@ def _rotate_and_cache(
     kv_heads = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     places = _head_start(slot, kv_heads, block_stride, BLOCK_SIZE, HEAD_DIM) + dims
     cached = real & (heads >= HEADS)
+    if key_cache.dtype.element_ty == tl.int8:
+        # Keys are first rounded as they would be for any other cache.
+        first = tl.where(is_value, first, turned_first.to(first.dtype)).to(tl.float32)
+        second = tl.where(is_value, second, turned_second.to(second.dtype)).to(tl.float32)
+        peaks = tl.maximum(_peaks(first), _peaks(second), tl.PropagateNan.ALL)
+        of_keys = slot, heads - HEADS, block_stride
+        of_values = slot, heads - HEADS - KV_HEADS, block_stride
+        _store_scales(key_cache, of_keys, peaks, KV_HEADS, BLOCK_SIZE, HEAD_DIM)
+        step = _store_scales(value_cache, of_values, peaks, KV_HEADS, BLOCK_SIZE, HEAD_DIM)
+        first, second = _nearest(first, step), _nearest(second, step)
+        turned_first, turned_second = first, second
     _store_halves(key_cache + places, turned_first, turned_second, cached & ~is_value, HALF)
     _store_halves(value_cache + places, first, second, cached & is_value, HALF)
 
@@ -145,6 +164,37 @@ def _head_start(
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     return slot // BLOCK_SIZE * block_stride + (head * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
+
+
+@triton.jit
+def _peaks(heads: tl.tensor) -> tl.tensor:
+    """A byte cannot hold NaN, so the scale carries it."""
+    return (tl.max(tl.abs(heads), 1) + tl.sum(0 * heads, 1))[:, None]
+
+
+@triton.jit
+def _store_scales(
+    cache: tl.tensor,
+    place: tl.tuple,
+    peaks: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Also returns them. Heads that the cache does not have are passed over."""
+    slot, heads, block_stride = place
+    scales = (peaks * (1 / 127)).to(tl.bfloat16)
+    start = cache + slot // BLOCK_SIZE * block_stride + KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    targets = start.to(tl.pointer_type(tl.bfloat16)) + heads * BLOCK_SIZE + slot % BLOCK_SIZE
+    tl.store(targets, scales, (heads >= 0) & (heads < KV_HEADS))
+    return scales.to(tl.float32)
+
+
+@triton.jit
+def _nearest(values: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Adding 1.5 * 2**23 leaves the nearest integer in the low bits."""
+    rounded = tl.div_rn(values, tl.where(step > 0, step, 1.0)) + 12582912.0
+    return rounded.to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from beamwright.kernels.gpu.attention import find_tile
 from beamwright.kernels.gpu.launch import dense, kernel, launch
+from beamwright.kernels.gpu.quantized import FEW_ROWS, quantized_product
+from beamwright.kernels.quantized import Quantized
 
-FEW_ROWS = 16
-"""An expert's average, up to which a step waits only for the weights."""
 
-
-def grouped_product(inputs: Tensor, packed: Tensor, starts: Tensor, out: int) -> Tensor:
+def grouped_product(inputs: Tensor, packed: Tensor | Quantized, starts: Tensor, out: int) -> Tensor:
+    if isinstance(packed, Quantized):
+        return quantized_product(inputs, packed, None, inputs.dtype, starts)
     (count, depth), groups = inputs.shape, len(packed)
     rows = FEW_ROWS if count <= FEW_ROWS * groups else 64
     columns, terms = (64, 16) if inputs.dtype == torch.float32 else (128, 64)

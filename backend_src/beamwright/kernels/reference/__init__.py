@@ -9,6 +9,7 @@ from beamwright.kernels.reference.decoding import (
     log_softmax,
     top_candidates,
 )
+from beamwright.kernels.reference.linear import quantized_product
 from beamwright.kernels.reference.model import (
     add_low_rank,
     add_rms_norm,
@@ -39,6 +40,7 @@ __all__ = [
     "pack_groups",
     "paged_attention",
     "prepare_linear",
+    "quantized_product",
     "rotate_and_cache",
     "scan",
     "silu_gate",

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from beamwright.kernels.int8_cache import read_entries, write_entries
 from beamwright.kernels.interface import AttentionBatch, Linear, StateBatch
 from beamwright.kernels.packed_adapter import PackedAdapter
-from beamwright.kernels.reference.linear import PlainLinear
+from beamwright.kernels.quantized import Quantized
+from beamwright.kernels.reference.linear import PlainLinear, QuantizedLinear, quantized_product
 
 
 def write_cache(
@@ -17,8 +20,8 @@ def write_cache(
 ) -> None:
     real, block_size = slots >= 0, key_cache.shape[2]
     blocks, offsets = slots[real] // block_size, slots[real] % block_size
-    key_cache[blocks, :, offsets] = key[real]
-    value_cache[blocks, :, offsets] = value[real]
+    write_entries(key_cache, blocks, offsets, key[real])
+    write_entries(value_cache, blocks, offsets, value[real])
 
 
 def copy_blocks(caches: Tensor, copies: Tensor) -> None:
@@ -68,7 +71,7 @@ def paged_attention(
 def _gather(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     """One sequence's entries as float32 `[kv_heads, length, head_dim]`."""
     used = blocks[: -(-length // cache.shape[2])]
-    return cache[used].transpose(0, 1).flatten(1, 2)[:, :length].float()
+    return read_entries(cache, used).transpose(0, 1).flatten(1, 2)[:, :length].float()
 
 
 def causal_conv(
@@ -157,14 +160,26 @@ def add_low_rank(inputs: Tensor, outputs: Tensor, adapters: Tensor, layers: rang
             columns[tokens] = (columns[tokens] + change).to(outputs.dtype)
 
 
-def pack_groups(weights: Tensor) -> Tensor:
-    return weights.contiguous()
+def pack_groups(weights: Tensor | Quantized) -> Tensor | Quantized:
+    return (
+        weights.map(Tensor.contiguous) if isinstance(weights, Quantized) else weights.contiguous()
+    )
 
 
-def grouped_product(inputs: Tensor, packed: Tensor, starts: Tensor, out: int) -> Tensor:
-    groups = zip(inputs.split(starts.diff().tolist()), packed, strict=True)
-    return torch.cat([functional.linear(*group) for group in groups])
+def grouped_product(inputs: Tensor, packed: Tensor | Quantized, starts: Tensor, out: int) -> Tensor:
+    def product(group: int, rows: Tensor) -> Tensor:
+        if isinstance(packed, Tensor):
+            return functional.linear(rows, packed[group])
+        if not len(rows):
+            return rows.new_empty(0, out)
+        return quantized_product(rows, packed.map(itemgetter(group)), None, rows.dtype)
+
+    return torch.cat([product(*each) for each in enumerate(inputs.split(starts.diff().tolist()))])
 
 
-def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+def prepare_linear(
+    weight: Tensor | Quantized, bias: Tensor | None, dtype: torch.dtype | None = None
+) -> Linear:
+    if isinstance(weight, Quantized):
+        return QuantizedLinear(weight, bias, dtype or torch.float32)
     return PlainLinear(weight, bias)

@@ -23,15 +23,18 @@ class AttentionLayer:
     """A value is the start of its key, and is not kept apart."""
     source: int | None = None
     """The earlier layer whose keys and values this one reads, and so keeps none."""
+    scale_size: int = 0
+    """What each head of a token takes besides, in an int8 cache."""
 
     @property
     def key_size(self) -> int:
         """Elements in a block."""
-        return self.kv_heads * BLOCK_SIZE * self.head_dim
+        return self.kv_heads * BLOCK_SIZE * (self.head_dim + self.scale_size)
 
     @property
     def value_size(self) -> int:
-        return 0 if self.is_latent else self.kv_heads * BLOCK_SIZE * self.value_dim
+        width = 0 if self.is_latent else self.value_dim + self.scale_size
+        return self.kv_heads * BLOCK_SIZE * width
 
 
 class ConvLayer(NamedTuple):

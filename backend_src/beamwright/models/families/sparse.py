@@ -44,7 +44,8 @@ def choose_tokens(
     if len(context) <= indexer.index_topk:
         return context.expand(1, len(step.positions), -1)
     for tokens in token_runs(calls, len(context) * indexer.head_dim):
-        found = scores(tokens, partial(gather_known, calls, entries, tokens, context))
+        known = gather_known(calls, entries, tokens, context).to(keys[0].dtype)
+        found = scores(tokens, partial(lambda own, *_: own, known))
         found.masked_fill_(context > step.positions[tokens, None], -torch.inf)
         chosen.append(found.topk(indexer.index_topk).indices)
     return torch.cat(chosen)[None]
@@ -76,9 +77,7 @@ def attend_to_chosen(
     return torch.cat(outputs).to(query.dtype)
 
 
-def gather_known(
-    calls: LayerCalls, entries: Entries, tokens: slice, positions: Tensor, *_: Any
-) -> Tensor:
+def gather_known(calls: LayerCalls, entries: Entries, tokens: slice, positions: Tensor) -> Tensor:
     return calls.gather(entries, tokens, positions.minimum(calls.step.positions[tokens, None]))
 
 

@@ -1,5 +1,6 @@
 """Runs a mixture's tokens grouped by expert. The host never learns which went where."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from beamwright.kernels.interface import ModelKernels
+from beamwright.kernels.quantized import Quantized
+from beamwright.models.weights.quantized_tensor import unwrapped
 
 _LLAMA4_EXPERTS = {"is_transposed": True, "has_gate": True}
 _LLAMA4_EXPERTS |= {"has_bias": False, "has_post_expert_norm": False}
@@ -21,16 +24,27 @@ class ExpertWeight:
         self._bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
         weight = self._oriented(getattr(experts, name).data)
         self.shape, self._dtype = weight.shape, weight.dtype
-        self._packed = kernels.pack_groups(weight)
+        held, self._order = unwrapped(weight), None
+        self.is_quantized = isinstance(held, Quantized)
+        if isinstance(held, Quantized):
+            held, self._order = replace(held, order=None), held.order
+        self.packed, self._device = kernels.pack_groups(held), weight.device
         setattr(experts, name, None)
 
     def project(self, inputs: Tensor, starts: Tensor, owners: Tensor) -> Tensor:
-        outputs = self._kernels.grouped_product(inputs, self._packed, starts, self.shape[1])
+        if self._order is not None:
+            inputs = inputs.gather(1, self._order[owners])
+        outputs = self._kernels.grouped_product(inputs, self.packed, starts, self.shape[1])
         return outputs if self._bias is None else outputs.add_(self._bias.index_select(0, owners))
 
     def assign(self, weight: Tensor) -> None:
-        weight = self._oriented(weight).to(self._packed.device, self._dtype)
-        self._packed.copy_(self._kernels.pack_groups(weight))
+        held = unwrapped(self._oriented(weight).to(self._device, self._dtype))
+        if isinstance(held, Quantized):
+            self.packed.copy_(held)
+        elif (packed := self._kernels.pack_groups(held)).dtype == self.packed.dtype:
+            self.packed.copy_(packed)
+        else:  # A CPU holds float32 in 16 bits where it can, and has no graph that could miss this.
+            self.packed = packed
 
     def _oriented(self, weight: Tensor) -> Tensor:
         return weight.mT if self._is_transposed else weight
@@ -40,7 +54,7 @@ class GroupedExperts:
     """Takes the place of `forward` in a module of transformers' experts interface."""
 
     def __init__(self, experts: Any, kernels: ModelKernels) -> None:
-        names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+        names = expert_weights(experts)
         self.weights = {name: ExpertWeight(experts, name, kernels) for name in names}
         self._stock = experts
 
@@ -60,6 +74,17 @@ class GroupedExperts:
         if stock.has_post_expert_norm:
             outputs = stock._apply_post_expert_norm(outputs, owners)
         return torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, choices.shape)
+
+
+def expert_weights(module: Any) -> dict[str, bool]:
+    """Their names, if it holds experts, and whether each is `[experts, in, out]`."""
+    traits = _LLAMA4_EXPERTS if type(module).__name__ == "Llama4TextExperts" else {}
+    has_gate, is_transposed = (
+        getattr(module, name, traits.get(name)) for name in ("has_gate", "is_transposed")
+    )
+    if has_gate is None or is_transposed is None:
+        return {}
+    return dict.fromkeys(("gate_up_proj" if has_gate else "up_proj", "down_proj"), is_transposed)
 
 
 def group_experts(model: Any, kernels: ModelKernels, is_paged: bool) -> dict[str, ExpertWeight]:

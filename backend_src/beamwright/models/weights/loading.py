@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +12,20 @@ import torch
 from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.pytorch_utils import Conv1D
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
+from beamwright.gguf_files import is_gguf, open_gguf
+from beamwright.kernels.quantized import Kind
 from beamwright.models.support import auto_class_for, failures_as
+from beamwright.models.weights.formats import (
+    forget_quantization,
+    gguf,
+    quantization_settings,
+    read_quantized,
+)
+from beamwright.models.weights.quantizing import quantizing
 
 _WHILE_LOADING = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "0"}
 """Or transformers' threads read far ahead of what it converts, and it fetches code from the hub."""
@@ -26,6 +36,8 @@ _BRIDGE = re.compile("(projector|connector|embed_vision|embed_audio)$")
 @dataclass(frozen=True)
 class LoadedModel:
     module: Any
+    quantization: Kind | None = None
+    """What its weights were quantized to here, as opposed to in the checkpoint."""
 
     def local_name(self, name: str) -> str:
         """A vision-language model also takes the names of its language model on its own."""
@@ -44,7 +56,27 @@ def decoder_path(model: Any) -> str:
 def load_model(
     config: EngineConfig, model_config: Any, device: torch.device, dtype: torch.dtype
 ) -> LoadedModel:
+    file = open_gguf(config.model, config.revision) if is_gguf(config.model) else None
+    scheme, model_config = quantization_settings(model_config), copy.deepcopy(model_config)
+    forget_quantization(model_config)
+    kind: Any = None if config.quantization == "none" else config.quantization
+
+    @contextmanager
+    def tensors_for(model: Any, files: list[str]) -> Iterator[dict[str, Any]]:
+        with ExitStack() as stack:
+            if kind:
+                stack.enter_context(quantizing(model, kind))
+            if file:
+                yield gguf.read_gguf(file, model)
+                return
+            tensors = {name: each for path in files for name, each in _open(path, stack).items()}
+            yield read_quantized(tensors, scheme, _transposed(model)) if scheme else tensors
+
     with failures_as(f"Cannot load model {config.model}"), _environment(_WHILE_LOADING):
+        if file:
+            gguf.check_types(file)
+        if kind and (scheme or (file and gguf.is_quantized(file))):
+            raise ValueError(f"quantization is {kind}, but its weights are quantized already.")
         with torch.device("meta"):
             outline = auto_class_for(model_config).from_config(
                 copy.deepcopy(model_config),
@@ -52,8 +84,9 @@ def load_model(
                 trust_remote_code=config.trust_remote_code,
                 **_code_revision(config, model_config),
             )
-        module, report = _lean_class(outline, device).from_pretrained(
-            config.model,
+        module, report = _lean_class(outline, device, tensors_for).from_pretrained(
+            None if file else config.model,
+            state_dict={} if file else None,
             revision=config.revision,
             config=model_config,
             generation_config=GenerationConfig(),  # CheckpointDefaults reads the checkpoint's.
@@ -65,6 +98,8 @@ def load_model(
         )
         module.__class__ = type(outline)
         module.to(device).requires_grad_(False)
+        if file:
+            gguf.scale_rope(file, module)
     if report["missing_keys"]:
         # transformers fills these with random numbers.
         raise ConfigError(
@@ -74,7 +109,7 @@ def load_model(
         # Dynamic RoPE changes only past the model's limit, but waits for the device to find out.
         if getattr(part, "rope_type", None) == "dynamic":
             part.rope_type = "default"
-    return LoadedModel(module)
+    return LoadedModel(module, kind)
 
 
 @contextmanager
@@ -93,7 +128,7 @@ def _code_revision(config: EngineConfig, model_config: Any) -> dict[str, str | N
     return {"code_revision": config.revision} if is_remote else {}
 
 
-def _lean_class(outline: Any, device: torch.device) -> Any:
+def _lean_class(outline: Any, device: torch.device, tensors_for: Callable[..., Any]) -> Any:
     stock, towers = type(outline), _find_towers(outline)
 
     def __init__(model: Any, *arguments: Any, **named: Any) -> None:
@@ -108,12 +143,13 @@ def _lean_class(outline: Any, device: torch.device) -> Any:
         }
 
     def read_weights(model: Any, _: Any, files: list[str], settings: Any) -> Any:
-        with ExitStack() as stack:
-            tensors = {name: each for file in files for name, each in _open(file, stack).items()}
+        with tensors_for(model, files) as tensors:
             settings = replace(settings, device_map={"": device})
             report, _ = convert_and_load_state_dict_in_model(model, tensors, settings, None)
         for name in [*report.conversion_errors, *(name for name, *_ in report.mismatched_keys)]:
-            raise ValueError(f"its checkpoint lacks a part of {name}, or has it in another shape.")
+            raise ValueError(
+                f"its checkpoint lacks a part of {name}, or has it in another shape or format."
+            )
         return report, None
 
     members = {"__init__": __init__, "_load_pretrained_model": staticmethod(read_weights)}
@@ -126,6 +162,12 @@ def _open(file: str, stack: ExitStack) -> dict[str, Any]:
         return torch.load(file, "cpu", weights_only=True)
     reader = stack.enter_context(safe_open(file, "pt", backend="pread"))
     return {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
+
+
+def _transposed(model: Any) -> set[str]:
+    """The ends of the names of GPT-2's weights, which are `[in, out]`."""
+    paths = (path for path, module in model.named_modules() if isinstance(module, Conv1D))
+    return {f"{path.removeprefix(f'{model.base_model_prefix}.')}.weight" for path in paths}
 
 
 def _find_towers(model: Any) -> list[str]:

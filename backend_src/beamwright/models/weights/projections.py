@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from beamwright.kernels.composed import linear_for
 from beamwright.kernels.interface import ModelKernels
+from beamwright.models.weights.quantized_tensor import QuantizedTensor, unwrapped
 
-_READ_DIRECTLY = ("dt_proj", "kv_b_proj")
-"""Layers whose weights are multiplied without calling them, so they stay as they are."""
+READ_DIRECTLY = ("dt_proj", "kv_b_proj")
+"""Layers whose weights are multiplied without calling them, so they are held plain."""
 
 step_adapters: ContextVar[Tensor | None] = ContextVar("step_adapters", default=None)
 """The address of each token's adapter. Stock modules would not pass it down as an argument."""
@@ -37,12 +39,12 @@ class Projection(nn.Module):
         super().__init__()
         self._is_transposed = isinstance(layers[0], Conv1D)
         weights = [self._oriented(layer.weight.data) for layer in layers]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
         biases = [layer.bias.data for layer in layers if layer.bias is not None]
         self.bias = torch.cat(biases) if biases else None
-        self.linear = kernels.prepare_linear(weight, self.bias)
-        self.out_features, self.in_features = weight.shape
-        self.device, self.dtype = weight.device, weight.dtype
+        self.out_features, self.in_features = sum(map(len, weights)), weights[0].shape[1]
+        self.device, self.dtype = weights[0].device, weights[0].dtype
+        self.is_quantized = any(isinstance(weight, QuantizedTensor) for weight in weights)
+        self.linear = linear_for(kernels, list(map(unwrapped, weights)), self.bias, self.dtype)
         edges = accumulate(map(len, weights), initial=0)
         self.parts = [Part(self, start, stop) for start, stop in pairwise(edges)]
         self._kernels = kernels
@@ -68,9 +70,11 @@ class Projection(nn.Module):
 
     def assign(self, changes: Sequence[tuple["Part", str, Tensor]]) -> None:
         """Each change names a part's "weight" or "bias", laid out as in the checkpoint."""
-        weight = self._read()
+        weight = self.linear.read()
         for part, kind, tensor in changes:
-            if kind == "weight":
+            if kind == "weight" and self.is_quantized:
+                weight.rows(slice(part.start, part.stop)).copy_(unwrapped(self._oriented(tensor)))
+            elif kind == "weight":
                 weight[part.start : part.stop] = self._oriented(tensor)
             elif self.bias is not None:
                 self.bias[part.start : part.stop] = tensor
@@ -120,7 +124,7 @@ class Part:
         return self.stop - self.start
 
 
-class _Head(Projection):
+class Head(Projection):
     def project(self, inputs: Tensor) -> Tensor:
         return self.linear.float32(inputs)
 
@@ -149,7 +153,10 @@ def prepare_projections(
     for path in [path for path, module in model.named_modules() if any(module.children())]:
         parent = model.get_submodule(path)
         names = {name for name, child in parent.named_children() if _is_plain(child, model.dtype)}
-        names.difference_update(_READ_DIRECTLY)
+        for layer in (getattr(parent, name) for name in names.intersection(READ_DIRECTLY)):
+            if isinstance(layer.weight, QuantizedTensor):
+                layer.weight = nn.Parameter(layer.weight.plain(), requires_grad=False)
+        names.difference_update(READ_DIRECTLY)
         groups = {new: old for new, old in merges.items() if names.issuperset(old)}
         groups |= {name: [name] for name in sorted(names.difference(*groups.values()))}
         for new, old in groups.items():
@@ -161,10 +168,13 @@ def prepare_projections(
     return parts
 
 
-def _is_plain(module: Any, dtype: torch.dtype) -> bool:
+def is_linear(module: Any) -> bool:
     """Subclasses, such as routers, compute something else."""
-    is_linear = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
-    return is_linear and module.weight.dtype == dtype
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def _is_plain(module: Any, dtype: torch.dtype) -> bool:
+    return is_linear(module) and module.weight.dtype == dtype
 
 
 def _prepare_head(model: Any, kernels: ModelKernels) -> dict[str, Part]:
@@ -172,7 +182,7 @@ def _prepare_head(model: Any, kernels: ModelKernels) -> dict[str, Part]:
     if not _is_plain(stock, model.dtype):
         return {}
     name = next(name for name, module in model.named_modules() if module is stock)
-    head = _Head([stock], kernels)
+    head = Head([stock], kernels)
     model.set_submodule(name, head)
     scale = getattr(embedding, "embed_scale", None)
     if embedding.weight is stock.weight and (type(embedding) is nn.Embedding or scale is not None):

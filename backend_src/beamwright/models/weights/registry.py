@@ -11,6 +11,8 @@ from beamwright.kernels.interface import ModelKernels
 from beamwright.models.weights.experts import group_experts
 from beamwright.models.weights.loading import LoadedModel
 from beamwright.models.weights.projections import Part, Projection, prepare_projections
+from beamwright.models.weights.quantized_tensor import QuantizedTensor
+from beamwright.models.weights.quantizing import quantized_like
 
 _SAMPLE_SIZE = 1024
 
@@ -27,7 +29,7 @@ class Weights:
         is_paged: bool,
     ) -> None:
         """Hands the linear layers and the experts of `loaded` over to `kernels`."""
-        self._local_name = loaded.local_name
+        self._local_name, self._can_quantize = loaded.local_name, bool(loaded.quantization)
         self._take_stock(loaded.module.state_dict(keep_vars=True))
         self.parts = prepare_projections(loaded.module, kernels, merges)
         self.experts = group_experts(loaded.module, kernels, is_paged)
@@ -40,6 +42,10 @@ class Weights:
         self._names = {name: tuple(sharing[id(tensor)]) for name, tensor in state.items()}
         self._layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
         self._samples = {self._names[name]: _sample(tensor) for name, tensor in state.items()}
+        packed = {name: each for name, each in state.items() if isinstance(each, QuantizedTensor)}
+        self._quantized = {
+            name: (each.weight.kind, each.is_transposed) for name, each in packed.items()
+        }
 
     def digest(self) -> str:
         return hashlib.sha256(b"".join(self._samples.values())).hexdigest()
@@ -49,7 +55,10 @@ class Weights:
         """Writes in place, and only once every entry has been checked."""
         changes: dict[Projection, list[tuple[Part, str, Tensor]]] = defaultdict(list)
         for names, tensor in self._check_all(state_dict).items():
-            self._samples[names] = _sample(tensor.to(self._layouts[names[0]][1]))
+            tensor = tensor.to(self._layouts[names[0]][1])
+            if names[0] in self._quantized:
+                tensor = quantized_like(tensor, *self._quantized[names[0]])
+            self._samples[names] = _sample(tensor)
             for name in names:
                 layer, _, kind = name.rpartition(".")
                 if name in self._others:
@@ -77,6 +86,15 @@ class Weights:
         if names is None:
             raise ValueError(f"The served model has no weight named {name}.")
         shape, dtype = self._layouts[names[0]]
+        layer, _, kind = names[0].rpartition(".")
+        is_joined = (
+            kind == "weight" and layer in self.parts and self.parts[layer].projection.is_quantized
+        )
+        if (names[0] in self._quantized or is_joined) and not self._can_quantize:
+            raise ValueError(
+                f"{name} cannot be replaced: the checkpoint came quantized, by a method that needs "
+                "more than the weights. Serve a plain checkpoint with --quantization to update it."
+            )
         if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{name} must be a dense tensor that holds values.")
         if tensor.shape != shape:
@@ -89,6 +107,8 @@ class Weights:
 
 
 def _sample(tensor: Tensor) -> bytes:
+    if isinstance(tensor, QuantizedTensor):
+        return b"".join(map(_sample, tensor.weight.planes.values()))
     # An odd stride, so that the sample does not stay in one column.
     picked = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE_SIZE | 1]
     return repr(tuple(tensor.shape)).encode() + picked.float().cpu().numpy().tobytes()

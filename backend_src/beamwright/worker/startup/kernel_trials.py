@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from beamwright.engine_config import BLOCK_SIZE
+from beamwright.kernels.int8_cache import scales_of
 from beamwright.kernels.interface import AttentionBatch, StateBatch
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
+from beamwright.kernels.quantized import Quantized
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
 from beamwright.models.caches.paged import entries_in
+from beamwright.worker.startup.quantized_trials import QuantizedShape, quantized_trials
 
 Trial = tuple[str, tuple[Any, ...]]
 """A kernel's name, and its arguments on the CPU."""
@@ -33,6 +36,7 @@ class ModelShape:
     layers: Layers
     experts: tuple[tuple[int, ...], ...] = ()
     """Their number, outputs and inputs, for each weight."""
+    quantized: tuple[QuantizedShape, ...] = ()
     vocab_size: int
     hidden_size: int
     dtype: torch.dtype
@@ -77,6 +81,8 @@ def all_trials(shape: ModelShape) -> Iterator[Trial]:
         weights = normal(3, outputs, inputs) / inputs**0.5
         for rows in (5, 70):
             yield "grouped_product", (normal(rows, inputs), weights, _int32(0, 2, 2, rows), outputs)
+    for each in shape.quantized:
+        yield from quantized_trials(each, normal)
     hidden = shape.hidden_size
 
     def low_rank(rank: int, start: int) -> LowRankUpdate:
@@ -99,7 +105,12 @@ def all_trials(shape: ModelShape) -> Iterator[Trial]:
 
 def _caches(layer: AttentionLayer, normal: Normal) -> list[Tensor]:
     block = normal(_CONTEXT // BLOCK_SIZE, layer.key_size + layer.value_size)
-    return list(entries_in(block, layer, 0, 0)[2:])
+    if layer.scale_size:
+        block = (30 * block).clamp(-127, 127).to(torch.int8)
+    caches = list(entries_in(block, layer, 0, 0)[2:])
+    for scales in map(scales_of, caches) if layer.scale_size else ():
+        scales.copy_(normal(*scales.shape).sigmoid() / 20)
+    return caches
 
 
 def _attention_trials(layer: AttentionLayer, normal: Normal) -> Iterator[Trial]:
@@ -181,8 +192,13 @@ def copy_to(value: Any, device: torch.device) -> Any:
         return type(value)(*(copy_to(getattr(value, each.name), device) for each in fields(value)))
     if isinstance(value, TrialAdapters):
         return value.addresses_on(device)
+    if isinstance(value, Quantized):
+        return value.to(device)
     if not isinstance(value, Tensor):
         return value
+    if value.dtype == torch.int8:  # A cache, whose scales lie outside it.
+        whole = value.as_strided([value.untyped_storage().nbytes()], [1], 0).to(device, copy=True)
+        return whole.as_strided(value.shape, value.stride(), value.storage_offset())
     # A cache's strides are kept.
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(
         value

@@ -34,15 +34,18 @@ class Probe:
     """Two sequences in chunks, which shows state or positions that are kept outside the cache."""
 
     @torch.inference_mode()
-    def __init__(self, model: Any, vocab_size: int) -> None:
-        """Notes what `generate` would make of each prefix, if it used no cache."""
+    def __init__(self, model: Any, vocab_size: int, is_rounded: bool = False) -> None:
+        """Notes what `generate` would make of each prefix, if it used no cache.
+
+        `is_rounded` tells that the kernels will round inputs or the cache to 8 bits.
+        """
         length, device = _CHUNKS[-1][1], model.device
         self._tokens = np.random.default_rng(0).integers(vocab_size, size=(SEQUENCES, length))
         prefixes = (torch.from_numpy(self._tokens[:, : at + 1]).to(device) for at in range(length))
         self._expected = torch.stack([_next_logits(model, each) for each in prefixes], 1)
         self._expected = self._expected[..., :vocab_size].float()
         self.vocab_size = self._expected.shape[2]
-        self._is_exact = model.dtype == torch.float32
+        self._is_exact = model.dtype == torch.float32 and not is_rounded
         self._caveat = "" if self._is_exact else ", perhaps only by rounding: try another --dtype"
 
     @torch.inference_mode()

@@ -15,7 +15,9 @@ from torch import Tensor
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.errors import ConfigError
 from beamwright.kernels import reference
+from beamwright.kernels.int8_cache import read_entries, scales_of
 from beamwright.kernels.interface import Kernels
+from beamwright.kernels.quantized import Quantized
 from beamwright.models.caches.paged import PagedCache
 from beamwright.models.step_inputs import StepInputs
 from beamwright.models.support import one_line
@@ -27,6 +29,8 @@ from beamwright.worker.startup.trial_steps import Span, trial_step
 GRAPH_ADVICE = "Start with --no-cuda-graphs, or with --kernels reference."
 _KERNEL_ADVICE = "Start with --kernels reference to serve without the GPU kernels."
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_QUANTIZED_TOLERANCE = 0.1
+"""The inputs, and not only the weights, may be rounded to FP8."""
 _PROMPT_LENGTH = 300
 
 
@@ -38,6 +42,8 @@ def check_kernels(kernels: Kernels, shape: ModelShape, device: torch.device) -> 
         with _stopping(f"The GPU kernel {trial[0]}", _KERNEL_ADVICE):
             for found, wanted in zip(_outcome(kernels, trial, device), expected, strict=True):
                 tolerance = _TOLERANCES.get(wanted.dtype, 0)
+                if any(isinstance(each, Quantized) for each in trial[1]):
+                    tolerance = _QUANTIZED_TOLERANCE
                 torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
 
 
@@ -51,7 +57,14 @@ def _outcome(kernels: Any, trial: Trial, device: torch.device) -> list[Tensor]:
     results = result if isinstance(result, tuple) else (result,)
     # The one may overwrite its input, and the other's addresses differ between devices.
     kept = {"rotate_and_cache": arguments[1:], "add_low_rank": arguments[:2]}.get(name, arguments)
-    return [value.cpu() for value in (*results, *kept) if isinstance(value, Tensor)]
+    return [_comparable(value) for value in (*results, *kept) if isinstance(value, Tensor)]
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """An int8 cache's elements may round either way, and so count as coarsely as bfloat16."""
+    if tensor.dtype != torch.int8:
+        return tensor.cpu()
+    return (read_entries(tensor, slice(None)) / 4).bfloat16().cpu()
 
 
 @torch.inference_mode()
@@ -84,6 +97,7 @@ def check_graphs(
         with _stopping(f"The CUDA graph for {bucket} sequences", GRAPH_ADVICE):
             for _, table, keys, values in cache.attention:
                 for part in (keys, values):
+                    part = scales_of(part) if part.dtype == torch.int8 else part
                     part[blocks[table, -1], :, last % BLOCK_SIZE].fill_(math.nan)
             found = graphs.replay(decoding(smaller + 1))
             _compare_logits(found, expected[: smaller + 1], tolerance)

@@ -27,7 +27,7 @@ def outlined_helper(function: _Function) -> _Function:
 
 
 def parameter_kinds(function: Any) -> list[Any]:
-    """Per parameter: `int`, `float`, a pointer's element, or None for the model's dtype."""
+    """Per parameter: `int`, `float`, a pointer's element, "stored", or None for the model's."""
     return [
         annotation if annotation in (int, float) else annotation.__metadata__[0]
         for name, annotation in function.__annotations__.items()
@@ -36,15 +36,15 @@ def parameter_kinds(function: Any) -> list[Any]:
 
 
 @cache
-def compile_function(function: Any, dtype: str | None) -> Any:
+def compile_function(function: Any, dtype: str | None, stored: str | None = None) -> Any:
     """A C function whose signature follows the annotations."""
     scalars = {int: types.int64, float: types.float64}
-    kinds = parameter_kinds(function)
+    kinds = [stored if kind == "stored" else kind for kind in parameter_kinds(function)]
     signature = types.none(*(scalars.get(kind) or Pointer(str(kind or dtype)) for kind in kinds))
     # Numba names cache files after the function, and notices changes to its file alone. A name of
     # its own keeps out stale helpers, and processes that compile other dtypes at the same time.
     renamed = FunctionType(function.__code__, function.__globals__)
-    renamed.__qualname__ = f"{function.__name__}_{dtype}_{_source_digest()}"
+    renamed.__qualname__ = f"{function.__name__}_{dtype}_{stored}_{_source_digest()}"
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(renamed)
     except (RuntimeError, OSError):

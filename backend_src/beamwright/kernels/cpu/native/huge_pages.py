@@ -25,6 +25,8 @@ class HugePages:
         self._lock = threading.Lock()
         self._region: Callable[[], mmap.mmap | None] = lambda: None
         self._used = 0
+        self.allocated = 0
+        """Bytes, ever."""
 
     def allocate_words(self, count: int) -> Tensor:
         # The plain weights that earlier calls replaced would otherwise stay resident in the heap.
@@ -38,4 +40,8 @@ class HugePages:
                     region.madvise(mmap.MADV_HUGEPAGE)
                 self._region, self._used = weakref.ref(region), 0
             offset, self._used = self._used, self._used + size
+            self.allocated += size
         return torch.frombuffer(region, dtype=torch.int32, count=count, offset=offset)
+
+
+WEIGHT_PAGES = HugePages()

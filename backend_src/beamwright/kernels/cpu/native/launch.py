@@ -61,10 +61,11 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self._kinds = [
-            getattr(torch, kind) if isinstance(kind, str) else kind
+            getattr(torch, kind) if isinstance(kind, str) and kind != "stored" else kind
             for kind in parameter_kinds(function)[2:]
         ]
         self._sets_dtype = self._kinds.index(None) if None in self._kinds else None
+        self._sets_stored = self._kinds.index("stored") if "stored" in self._kinds else None
 
     def run(self, work: int, *arguments: Any) -> None:
         """`work` is about how many elements it handles. A pointer is a tensor, or None.
@@ -77,17 +78,20 @@ class Kernel:
 
     def encode(self, dtype: torch.dtype | None, arguments: Sequence[Any]) -> bytes:
         integers, floats = [], []
+        stored = None if self._sets_stored is None else _plain(arguments[self._sets_stored]).dtype
         for kind, value in zip(self._kinds, arguments, strict=True):
             if kind is float:
                 floats.append(value)
             elif value is None:
                 integers.append(0)
+            elif kind is int:
+                integers.append(value)
             else:
-                integers.append(value if kind is int else _address(value, kind or dtype))
+                integers.append(_address(value, stored if kind == "stored" else kind or dtype))
         integers += [0] * (_INTEGERS - len(integers))
         floats += [0.0] * (_FLOATS - len(floats))
-        name = None if self._sets_dtype is None else str(dtype).removeprefix("torch.")
-        return _COMMAND.pack(compile_function(self._function, name).address, *integers, *floats)
+        names = _name(None if self._sets_dtype is None else dtype), _name(stored)
+        return _COMMAND.pack(compile_function(self._function, *names).address, *integers, *floats)
 
     def variables_in(self, arguments: Sequence[Any]) -> dict[int, Variable]:
         """By their word in the command."""
@@ -128,8 +132,16 @@ def count_parts(work: int) -> int:
     return torch.get_num_threads() if work >= _LEAST_SHARED_WORK else 1
 
 
+def _name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def _plain(given: Tensor | InPlace) -> Tensor:
+    return given if isinstance(given, Tensor) else given.tensor
+
+
 def _address(given: Tensor | InPlace, dtype: torch.dtype | None) -> int:
-    tensor = given if isinstance(given, Tensor) else given.tensor
+    tensor = _plain(given)
     if tensor.dtype is not dtype or not tensor.is_cpu:
         raise TypeError(f"A CPU kernel got {tensor.dtype} on {tensor.device} in place of {dtype}.")
     return tensor.data_ptr()

@@ -1,4 +1,4 @@
-"""Moves float32 vectors from and to memory of any float dtype.
+"""Moves float32 vectors from and to memory of any float dtype, or of int8.
 
 Each access takes the count of elements that are left, and touches none beyond it.
 """
@@ -24,6 +24,8 @@ from beamwright.kernels.cpu.native.vectors import (
 
 _SHORTS = ir.VectorType(INT16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
+ROUNDER = 1.5 * 2**23
+"""Adding it rounds a float32 to an integer, which is then in the low bits."""
 
 
 def emit_widen(builder: Any, stored: Any, element: str) -> Any:
@@ -31,7 +33,7 @@ def emit_widen(builder: Any, stored: Any, element: str) -> Any:
         return builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
     if element == "float16":
         return builder.fpext(builder.bitcast(stored, _HALVES), FLOATS)
-    return stored
+    return builder.sitofp(stored, FLOATS) if element == "int8" else stored
 
 
 def _emit_narrow(builder: Any, vector: Any, element: str) -> Any:
@@ -43,6 +45,9 @@ def _emit_narrow(builder: Any, vector: Any, element: str) -> Any:
         return builder.trunc(builder.select(is_nan, WORDS(0x7FC0), nearest), _SHORTS)
     if element == "float16":
         return builder.bitcast(builder.fptrunc(vector, _HALVES), _SHORTS)
+    if element == "int8":
+        bits = builder.bitcast(builder.fadd(vector, FLOATS(ROUNDER)), WORDS)
+        return builder.trunc(bits, ir.VectorType(ir.IntType(8), LANES))
     return vector
 
 

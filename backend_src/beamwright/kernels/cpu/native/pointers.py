@@ -22,6 +22,10 @@ _STORAGE = {
     "float32": types.float32,
     "bfloat16": types.uint16,
     "float16": types.uint16,
+    "int8": types.int8,
+    "uint8": types.uint8,
+    "float8_e4m3fn": types.uint8,
+    "float4_e2m1fn_x2": types.uint8,
     "int32": types.int32,
     "int64": types.int64,
 }
@@ -39,6 +43,8 @@ Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Values = Annotated[Any, None]
 """Elements of the model's dtype. A kernel is compiled once for each dtype it meets."""
+Stored = Annotated[Any, "stored"]
+"""Elements of weights or of a cache, which may be narrower. Each is compiled for too."""
 
 
 @extending.register_model(Pointer)
@@ -128,11 +134,35 @@ def values_at(_: Any, pointer: Any, address: Any) -> Any:
     return pointer(pointer, types.int64), _emit_pointer
 
 
+def _cast_to(element: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda _, pointer: (Pointer(element)(pointer), emit))
+
+
+as_bytes, as_ints, as_floats = map(_cast_to, ("int8", "int32", "float32"))
+as_halves, as_bfloats = map(_cast_to, ("float16", "bfloat16"))
+
+
 @intrinsic
 def per_word(_: Any, pointer: Any) -> Any:
     """How many elements fill 32 bits."""
     count = 32 // pointer.storage.bitwidth
     return types.int64(pointer), lambda *_: ir.IntType(64)(count)
+
+
+@intrinsic
+def is_int8(_: Any, pointer: Any) -> Any:
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.element == "int8")
+
+
+@intrinsic
+def cast_like(_: Any, model: Any, pointer: Any) -> Any:
+    """For a branch that only runs where both have the same elements, but is compiled for all."""
+    return model(model, pointer), lambda _, builder, __, args: builder.bitcast(
+        args[1], args[0].type
+    )
 
 
 @intrinsic

@@ -4,11 +4,13 @@ The right-hand matrix is cut into panels of `PANEL` columns. A panel is stored a
 32-bit words: one float32 of each column, or two 16-bit neighbours along the summed axis.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
+from torch import Tensor
 
 from beamwright.kernels.cpu.native.memory import emit_widen, read, write
 from beamwright.kernels.cpu.native.pointers import call, emit_prefetch, intrinsic
@@ -34,6 +36,15 @@ TILE_ROWS = _HEIGHTS[0]
 """As many rows of sums as stay in registers."""
 
 
+def fill_panels(panels: Tensor, matrix: Tensor) -> None:
+    """`[panels, depth, PANEL]` from `[columns, depth]`. Columns past the last are zero."""
+    whole, rest = divmod(len(matrix), PANEL)
+    columns = panels.mT
+    columns[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL))
+    columns[whole:, :rest] = matrix[whole * PANEL :]
+    columns[whole:, rest:] = 0
+
+
 class _BFloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
@@ -53,43 +64,57 @@ def _split_pairs(builder: Any, words: Any, element: str) -> list[Any]:
     return [emit_widen(builder, builder.trunc(half, shorts), element) for half in halves]
 
 
-def _add_products(builder: Any, sums: Any, left: Any, right: Any, element: str) -> Any:
-    if element == "bfloat16" and "+avx512bf16" in FEATURES:
-        pairs = (builder.bitcast(words, _BFLOAT_PAIRS) for words in (left, right))
+def _add_products(builder: Any, sums: Any, left: Any, right: Any, elements: Any) -> Any:
+    """`left` is one vector of words, or two of float32 where `right` holds 16-bit pairs."""
+    if elements == ("bfloat16", "bfloat16") and "+avx512bf16" in FEATURES:
+        pairs = (builder.bitcast(words, _BFLOAT_PAIRS) for words in (*left, right))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
-    lefts, rights = _split_pairs(builder, left, element), _split_pairs(builder, right, element)
-    for first, second in zip(lefts, rights, strict=True):
+    lefts = [each for words in left for each in _split_pairs(builder, words, elements[0])]
+    for first, second in zip(lefts, _split_pairs(builder, right, elements[1]), strict=True):
         sums = emit_multiply_add(builder, first, second, sums)
     return sums
 
 
-def _word(builder: Any, matrix: Any, row: Any, word: Any) -> Any:
+def word_at(builder: Any, matrix: Any, row: Any, word: Any) -> Any:
     """The address of a word in a (pointer, row stride) pair."""
     start, stride = cgutils.unpack_tuple(builder, matrix, 2)
     line = builder.gep(start, [builder.mul(row, stride)])
     return builder.gep(builder.bitcast(line, INT32.as_pointer()), [word])
 
 
-def _emit_tile(builder: Any, first: Any, height: int, element: str, args: Any) -> None:
+def _emit_tile(builder: Any, first: Any, height: int, elements: Any, args: Any) -> None:
+    count = 1 if elements[0] == elements[1] else 2
     depth, left, right, initial, output, ahead = args
     columns = [INT64(column) for column in range(0, PANEL, LANES)]
     rows = [builder.add(first, INT64(row)) for row in range(height)]
     places = [(row, column) for row in rows for column in columns]
     sums = [
-        cgutils.alloca_once_value(builder, read(builder, _word(builder, initial, *place), FLOATS))
+        cgutils.alloca_once_value(builder, read(builder, word_at(builder, initial, *place), FLOATS))
         for place in places
     ]
     with cgutils.for_range(builder, depth) as loop:
         for column in columns if ahead else ():
-            emit_prefetch(builder, _word(builder, ahead, loop.index, column))
+            emit_prefetch(builder, word_at(builder, ahead, loop.index, column))
         for total, (row, column) in zip(sums, places, strict=True):
-            factor = emit_spread(
-                builder, read(builder, _word(builder, left, row, loop.index), INT32)
-            )
-            line = read(builder, _word(builder, right, loop.index, column), WORDS)
-            builder.store(_add_products(builder, builder.load(total), factor, line, element), total)
+            start = word_at(builder, left, row, builder.mul(loop.index, INT64(count)))
+            words = (read(builder, builder.gep(start, [INT64(at)]), INT32) for at in range(count))
+            factors = [emit_spread(builder, word) for word in words]
+            line = read(builder, word_at(builder, right, loop.index, column), WORDS)
+            summed = _add_products(builder, builder.load(total), factors, line, elements)
+            builder.store(summed, total)
     for total, place in zip(sums, places, strict=True):
-        write(builder, _word(builder, output, *place), builder.load(total))
+        write(builder, word_at(builder, output, *place), builder.load(total))
+
+
+def by_heights(builder: Any, rows: Any, heights: tuple[int, ...]) -> Iterator[tuple[Any, int]]:
+    """A first row and a height each. What the caller emits runs if that many rows are left."""
+    first = INT64(0)
+    for height in heights:
+        stop = builder.add(first, INT64(height))
+        fits = builder.icmp_signed("<=", stop, rows)
+        with builder.if_then(fits):
+            yield first, height
+        first = builder.select(fits, stop, first)
 
 
 @intrinsic
@@ -98,19 +123,16 @@ def multiply_tile(
 ) -> Any:
     """output = initial + left @ right, for up to `TILE_ROWS` rows, one panel and `depth` words.
 
-    Each matrix is a (pointer, row stride) pair; `initial` and `output` are float32. Meanwhile
-    `depth` lines of `ahead` are prefetched, unless it is None. No sum's order depends on `rows`.
+    Each matrix is a (pointer, row stride) pair; `initial` and `output` are float32. So may `left`
+    be beside a `right` of 16 bits, which is widened. Meanwhile `depth` lines of `ahead` are
+    prefetched, unless it is None. No sum's order depends on `rows`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         prefetched = None if ahead == types.none else args[-1]
-        first = INT64(0)
-        for height in _HEIGHTS:
-            stop = builder.add(first, INT64(height))
-            fits = builder.icmp_signed("<=", stop, args[0])
-            with builder.if_then(fits):
-                _emit_tile(builder, first, height, left[0].element, [*args[1:-1], prefetched])
-            first = builder.select(fits, stop, first)
+        elements = left[0].element, right[0].element
+        for first, height in by_heights(builder, args[0], _HEIGHTS):
+            _emit_tile(builder, first, height, elements, [*args[1:-1], prefetched])
 
     return types.none(types.int64, types.int64, left, right, initial, output, ahead), emit
 
@@ -123,11 +145,11 @@ def transpose_words(_: Any, source: Any, target: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         starts = [(INT64(row), INT64(0)) for row in range(LANES)]
-        rows = [read(builder, _word(builder, args[0], *start), WORDS) for start in starts]
+        rows = [read(builder, word_at(builder, args[0], *start), WORDS) for start in starts]
         for _ in range(half.bit_length()):
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [shuffle(builder, *pair, order) for pair in pairs for order in zips]
         for row, start in zip(rows, starts, strict=True):
-            write(builder, _word(builder, args[1], *start), row)
+            write(builder, word_at(builder, args[1], *start), row)
 
     return types.none(source, target), emit

@@ -1,0 +1,83 @@
+"""The quantized formats that a config's `quantization_config` can name. GGUF has no such config.
+
+A format is a module with `check(settings)`, which refuses what it cannot read, and
+`find(names, settings)`, which gives a `Stored` for each quantized weight.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from beamwright.models.weights.formats import awq, compressed, fp8, gptq, mxfp4
+from beamwright.models.weights.formats.stored import Deferred, Stored, as_tensor
+
+_FORMATS: dict[str, Any] = {
+    "awq": awq,
+    "compressed-tensors": compressed,
+    "fp8": fp8,
+    "gptq": gptq,
+    "mxfp4": mxfp4,
+}
+_SCALED_TYPES = ("I8", "F8_E4M3", "F8_E5M2")
+
+
+def quantization_settings(config: Any) -> dict[str, Any] | None:
+    holders = config, getattr(config, "text_config", None)
+    return next(
+        filter(None, (getattr(each, "quantization_config", None) for each in holders)), None
+    )
+
+
+def forget_quantization(config: Any) -> None:
+    """Or transformers would load the checkpoint with its own quantizers."""
+    for each in (config, getattr(config, "text_config", None)):
+        if hasattr(each, "quantization_config"):
+            del each.quantization_config
+
+
+def check_quantization(config: Any) -> None:
+    if settings := quantization_settings(config):
+        _format_of(settings).check(settings)
+
+
+def read_quantized(
+    tensors: Mapping[str, Any], settings: Mapping[str, Any], transposed: set[str]
+) -> dict[str, Any]:
+    """`tensors`, with each quantized weight's several in the place of the plain one.
+
+    `transposed` has the names of the weights that the model wants as `[in, out]`.
+    """
+    found, others = {}, dict(tensors)
+    for stored in _format_of(settings).find(tensors.keys(), settings):
+        parts = {key: others.pop(name) for key, name in stored.parts.items() if name in others}
+        is_transposed = stored.is_transposed or any(map(stored.name.endswith, transposed))
+        found[stored.name] = Deferred(partial(_read, stored, parts, is_transposed))
+    for name, tensor in others.items():
+        if hasattr(tensor, "get_dtype") and tensor.get_dtype() in _SCALED_TYPES:
+            raise ValueError(f"{name} is quantized, but its checkpoint has no scale for it.")
+    return others | found
+
+
+def _read(stored: Stored, parts: Mapping[str, Any], is_transposed: bool) -> Tensor:
+    try:
+        weight = stored.read(**{key: part[...] for key, part in parts.items()})
+        return as_tensor(weight, torch.float32, is_transposed)
+    except (TypeError, RuntimeError, IndexError, StopIteration) as error:
+        raise ValueError(
+            f"the quantized parts of {stored.name} are missing or do not fit."
+        ) from error
+
+
+def _format_of(settings: Mapping[str, Any]) -> Any:
+    method = settings.get("quant_method") or (
+        "bitsandbytes" if "load_in_8bit" in settings else None
+    )
+    if str(method).lower() not in _FORMATS:
+        raise ValueError(
+            f"its weights are quantized with {method}, but the methods served are "
+            f"{', '.join(_FORMATS)} and GGUF."
+        )
+    return _FORMATS[str(method).lower()]
