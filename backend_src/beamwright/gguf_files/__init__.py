@@ -104,7 +104,8 @@ def _folder_for(files: list[Path]) -> Path:
 
 
 def _write_folder(files: list[Path], folder: Path) -> None:
-    metadata, tensors = {}, {}
+    metadata: dict[str, Any] = {}
+    tensors = {}
     for file in reversed(files):
         reader = _parse(file)
         metadata |= {key: field.contents() for key, field in reader.fields.items()}

@@ -18,6 +18,7 @@ FACTORS = ("scales", "zeros", "offsets", "scale_units", "offset_units")
 _CHUNK = 2**18
 """Weights handled at a time, so that their float32 copies stay in the processor's cache."""
 _OWN_GROUP = 32
+_TRIES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,16 +177,33 @@ def quantize(weight: Tensor, kind: Kind) -> Quantized:
         groups = rows[chunk].float().unflatten(1, (-1, _OWN_GROUP))
         low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
         # There is one more step below zero than above, so the largest weight is sent that way.
-        scale = torch.where(high > -low, high, low) / -center
-        values = _nearest(groups, scale, center)
-        # The scale that fits those steps best, by least squares.
-        scale = (groups * values).sum(2, True) / values.square().sum(2, True).clamp_(min=1)
-        scale = scale.clamp_(-65504, 65504).half()
+        peak = torch.where(high > -low, high, low)
+        scale = (_luckiest if kind == "int8" else _fitted)(groups, peak, center)
         plain = _nearest(groups, scale.float(), center).add_(center).flatten(1).to(torch.uint8)
         codes[chunk] = plain if kind == "int8" else join_nibbles(plain)
         scales[chunk] = scale[..., 0]
     flat = Quantized(kind, codes, _OWN_GROUP, scales)
     return flat.map(lambda plane: plane.unflatten(0, weight.shape[:-1]))
+
+
+def _fitted(groups: Tensor, peak: Tensor, center: int) -> Tensor:
+    """The scale that best fits the steps of the plain one, by least squares."""
+    values = _nearest(groups, peak / -center, center)
+    return _half((groups * values).sum(2, True) / values.square().sum(2, True).clamp_(min=1))
+
+
+def _luckiest(groups: Tensor, peak: Tensor, center: int) -> Tensor:
+    """With fine steps, a slightly wider one rounds every weight anew. The best try is kept."""
+    scales = _half(peak / -torch.arange(center, center - _TRIES, -1, device=peak.device))
+    errors = [
+        _nearest(groups, scale, center).mul_(scale).sub_(groups).square_().sum(2)
+        for scale in scales.float().split(1, 2)
+    ]
+    return scales.gather(2, torch.stack(errors, 2).argmin(2, keepdim=True))
+
+
+def _half(scales: Tensor) -> Tensor:
+    return scales.clamp_(-65504, 65504).half()
 
 
 def _nearest(groups: Tensor, scale: Tensor, center: int) -> Tensor:

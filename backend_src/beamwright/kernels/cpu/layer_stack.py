@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from beamwright.kernels.composed import JoinedLinear, ReorderedLinear
@@ -18,7 +17,7 @@ from beamwright.kernels.cpu.elementwise import gate_kernel, head_norm_kernel, no
 from beamwright.kernels.cpu.linear import PackedLinear
 from beamwright.kernels.cpu.low_rank import low_rank_kernel
 from beamwright.kernels.cpu.native.launch import Call, Program, Variable
-from beamwright.kernels.cpu.quantized_linear import QuantizedLinear
+from beamwright.kernels.cpu.quantized_linear import QuantizedLinear, new_scratch
 from beamwright.kernels.interface import AttentionBatch
 from beamwright.kernels.llama_layer import LlamaLayer
 
@@ -94,7 +93,7 @@ class LayerStack:
             hidden=hidden,
             wide=residual.new_empty(tokens * self._wide),
             narrow=residual.new_empty(tokens * self._narrow),
-            scratch=residual.new_empty(tokens * self._scratch, dtype=torch.float32),
+            scratch=new_scratch(tokens, self._scratch),
         )
         return hidden
 

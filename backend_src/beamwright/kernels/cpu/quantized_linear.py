@@ -15,13 +15,14 @@ from torch import Tensor
 from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
 from beamwright.kernels.cpu.native.functions import nearest
 from beamwright.kernels.cpu.native.huge_pages import WEIGHT_PAGES
-from beamwright.kernels.cpu.native.launch import Call, Kernel
+from beamwright.kernels.cpu.native.launch import Call, InPlace, Kernel
 from beamwright.kernels.cpu.native.memory import load, store
 from beamwright.kernels.cpu.native.packed_tiles import (
     CENTERS,
-    ELEMENTS,
     PACKED_ROWS,
     SCALE_FACTORS,
+    STEP_EXTRAS,
+    Form,
     add_packed_tile,
     evens_first,
 )
@@ -53,11 +54,15 @@ from beamwright.kernels.quantized import BITS, FACTORS, UNIT_SPAN, Quantized
 _BLOCK_WORDS = 2**16
 """Input that is multiplied by every panel before more is read: it should stay in level 2."""
 _LEAST_BLOCK_ROWS = 96
-_STREAM_AHEAD = 2048
+_STREAM_AHEAD = 4096
 """Bytes between what a single tile reads and what it prefetches."""
 _FACTOR_TYPES = (torch.float16, torch.bfloat16, torch.int8, torch.float32)
 _SCALES, _ZEROS, _OFFSETS, _SCALE_UNITS, _OFFSET_UNITS = range(0, 3 * len(FACTORS), 3)
 """Where the table of factors has each one's start in a panel, type, and steps an entry."""
+
+
+def new_scratch(rows: int, row_words: int) -> Tensor:
+    return torch.empty(-(-rows // PACKED_ROWS) * PACKED_ROWS * row_words, dtype=torch.float32)
 
 
 class QuantizedPanels:
@@ -68,8 +73,10 @@ class QuantizedPanels:
         step = 32 if depth % 32 == weight.group % 32 == 0 else 16
         self._steps, self._kind = depth // step, weight.kind
         self._center = CENTERS.get(weight.kind, weight.center)
-        self._step_words = step if weight.kind == "fp8" else step // 4
-        self.row_words = self._steps * (self._step_words + 3)
+        factors = [plane.dtype for name, plane in weight.planes.items() if name != "codes"]
+        is_simple = factors == [torch.float16] and SCALE_FACTORS[weight.kind] == 1
+        self._form = Form(weight.kind, step, has_own_scales=is_simple and weight.group == step)
+        self.row_words = self._steps * (self._form.step_words + STEP_EXTRAS)
         """Of a row of input, as `_round_inputs` leaves it."""
         planes = self._in_lines(weight)
         sizes = [-(-PANEL * plane[0, 0].nbytes // 64) * 64 for plane in planes.values()]
@@ -90,7 +97,8 @@ class QuantizedPanels:
             table += (
                 [starts[name], _FACTOR_TYPES.index(planes[name].dtype), span] if has_it else [0] * 3
             )
-        self._table, self._codes_start = torch.tensor(table), starts["codes"]
+        self._table = None if self._form.has_own_scales else torch.tensor(table)
+        self._codes_start = starts["codes"]
         self._blank = weight.map(lambda plane: plane.new_empty(0))
         self.copy_(weight)
 
@@ -108,21 +116,28 @@ class QuantizedPanels:
         return replace(self._blank, **found | {"codes": found["codes"].view(torch.uint8)})
 
     def round_call(self, rows: Any, inputs: Any, scratch: Any) -> Call:
-        """`scratch` gets `row_words` float32 words for each row."""
-        form = self._kind == "fp8", BITS[self._kind] == 4, self._center
-        return _round_inputs, (inputs, rows, self._steps, self._step_words, *form, scratch)
+        """`scratch` comes from `new_scratch`."""
+        form = self._form.step, self._form.step_words, BITS[self._kind] == 4, self._center
+        return _round_inputs, (inputs, rows, self._steps, *form, scratch)
 
     def multiply_call(self, bias: Tensor | None, count: Any, starts: Any, *tensors: Any) -> Call:
         """`tensors` are the arguments of `_multiply` from `scratch` on."""
-        sizes = self._bytes.shape[2], self._codes_start, self.columns, self._steps, self._step_words
-        panels = self._bytes.view(ELEMENTS[self._kind])
-        weight = panels, self._table, *sizes, SCALE_FACTORS[self._kind], bias
+        sizes = self._bytes.shape[2], self._codes_start, self.columns, self._steps
+        panels = InPlace(self._bytes, self._form.element)
+        weight = (
+            panels,
+            self._table,
+            *sizes,
+            self.row_words // self._steps,
+            SCALE_FACTORS[self._kind],
+            bias,
+        )
         return _multiply, (*weight, count, starts, *tensors)
 
     def multiply(
         self, inputs: Tensor, bias: Tensor | None, starts: Tensor | None, is_float32: bool = False
     ) -> Tensor:
-        rows, scratch = len(inputs), torch.empty(len(inputs), self.row_words, dtype=torch.float32)
+        rows, scratch = len(inputs), new_scratch(len(inputs), self.row_words)
         kernel, arguments = self.round_call(rows, inputs, scratch)
         kernel.run(inputs.numel(), *arguments)
         output = inputs.new_empty(rows, self.columns, dtype=torch.float32 if is_float32 else None)
@@ -180,6 +195,12 @@ class QuantizedLinear:
         return inputs
 
 
+@helper
+def _row_in(scratch: Floats, row: int, steps: int, row_words: int) -> Floats:
+    """Its first step. A tile's rows lie together, a step at a time."""
+    return scratch + (row // PACKED_ROWS * steps * PACKED_ROWS + row % PACKED_ROWS) * row_words
+
+
 @Kernel
 def _round_inputs(
     part: int,
@@ -187,35 +208,38 @@ def _round_inputs(
     inputs: Values,
     rows: int,
     steps: int,
-    step_words: int,
-    keeps_floats: int,
+    step: int,
+    words: int,
     is_paired: int,
     center: int,
     scratch: Floats,
 ) -> None:
-    """Writes the rows that `add_packed_tile` takes, each followed by its steps' sums."""
-    step, depth = step_words if keeps_floats else 4 * step_words, steps * step_words
+    """Writes the rows that `add_packed_tile` takes. With a word an input, they stay floats."""
     for row in share(rows, part, parts):
-        source, target = inputs + row * steps * step, scratch + row * (depth + 3 * steps)
-        for at in range(0, depth if keeps_floats else 0, LANES):
-            store(target + at, LANES, load(source + at, LANES))
-        for index in range(0 if keeps_floats else steps):
-            first = load(source + index * step, LANES)
-            second = load(source + index * step + LANES, LANES) if step > LANES else spread(0)
-            peak = lane_max(larger(larger(first, 0 - first), larger(second, 0 - second)))
-            inverse = 127 / peak if peak > 1e-30 else 0.0
-            first, second = nearest(first * inverse), nearest(second * inverse)
-            total = lane_sum(first + second)
-            if is_paired:
-                first, second = evens_first(first), evens_first(second)
-            store(as_bytes(target) + index * step, LANES, first)
-            if step > LANES:
-                store(as_bytes(target) + index * step + LANES, LANES, second)
-            # A byte cannot hold NaN, so the scale carries it.
-            scale = peak * (1 / 127) + 0 * total
-            target[depth + index] = scale
-            as_ints(target)[depth + steps + index] = -center * total if scale >= 0 else 0
-            target[depth + 2 * steps + index] = scale * total
+        source, target = (
+            inputs + row * steps * step,
+            _row_in(scratch, row, steps, words + STEP_EXTRAS),
+        )
+        for _ in range(steps):
+            first = load(source, LANES)
+            second = load(source + LANES, LANES) if step > LANES else spread(0)
+            if words == step:
+                store(target, LANES, first)
+                store(target + LANES, step - LANES, second)
+            else:
+                peak = lane_max(larger(larger(first, 0 - first), larger(second, 0 - second)))
+                inverse = 127 / peak if peak > 1e-30 else 0.0
+                first, second = nearest(first * inverse), nearest(second * inverse)
+                total = lane_sum(first + second)
+                if is_paired:
+                    first, second = evens_first(first), evens_first(second)
+                store(as_bytes(target), LANES, first)
+                store(as_bytes(target) + LANES, step - LANES, second)
+                # A byte cannot hold NaN, so the scale carries it.
+                scale = peak * (1 / 127) + 0 * total
+                target[words], target[words + 2] = scale, scale * total
+                as_ints(target)[words + 1] = -center * total if scale >= 0 else 0
+            source, target = source + step, target + PACKED_ROWS * (words + STEP_EXTRAS)
 
 
 @Kernel
@@ -228,7 +252,7 @@ def _multiply(
     codes_start: int,
     columns: int,
     steps: int,
-    step_words: int,
+    row_words: int,
     factor: float,
     bias: Floats,
     count: int,
@@ -241,41 +265,58 @@ def _multiply(
 ) -> None:
     """`count` rows by one weight or, with `starts`, that many groups of rows by a weight each."""
     scales, offsets = local_floats(steps * PANEL), local_floats(steps * PANEL)
-    sums, stride = local_floats(PACKED_ROWS * PANEL), steps * (step_words + 3)
-    block_rows = max(_BLOCK_WORDS // stride, _LEAST_BLOCK_ROWS) // PACKED_ROWS * PACKED_ROWS
-    num_panels, turns = -(-columns // PANEL), steps * step_words // 4
+    sums, num_panels = local_floats(PACKED_ROWS * PANEL), -(-columns // PANEL)
+    block_rows = max(_BLOCK_WORDS // (steps * row_words), _LEAST_BLOCK_ROWS)
+    block_tiles = block_rows // PACKED_ROWS
     for group in range(count if starts else 1):
         first, stop = (starts[group] + 0, starts[group + 1] + 0) if starts else (0, count)
-        for first_row in range(first, stop, block_rows):
-            tiles = -(-min(block_rows, stop - first_row) // PACKED_ROWS)
+        last_tile = -(-stop // PACKED_ROWS) if stop > first else 0
+        for first_tile in range(first // PACKED_ROWS, last_tile, block_tiles):
+            tiles = min(block_tiles, last_tile - first_tile)
             # Between them, a panel's tiles prefetch the next panel at an even pace.
-            pace = -(-panel_bytes // (turns * tiles))
+            pace = -(-panel_bytes // (steps * tiles))
             for index in share(num_panels, part, parts):
                 panel, column = panels + (group * num_panels + index) * panel_bytes, index * PANEL
-                has_offsets = _read_factors(as_bytes(panel), table, steps, factor, scales, offsets)
+                has_offsets = bool(table) and _read_factors(
+                    as_bytes(panel), table, steps, factor, scales, offsets
+                )
                 ahead = panel + (panel_bytes if tiles > 1 else codes_start + _STREAM_AHEAD)
-                for tile in range(tiles):
-                    row = first_row + tile * PACKED_ROWS
-                    rows, left = min(PACKED_ROWS, stop - row), scratch + row * stride
-                    for at in range(0, rows * PANEL, LANES):
-                        own = column + at % PANEL
-                        total = load(bias + own, columns - own) if bias else spread(0)
-                        step_sums = left + (at // PANEL + 1) * stride + -steps
-                        for step in range(steps if has_offsets else 0):
-                            offset = load(offsets + step * PANEL + at % PANEL, LANES)
-                            total = multiply_add(offset, step_sums[step], total)
-                        store(sums + at, LANES, total)
-                    codes, coming = panel + codes_start, (ahead + tile * turns * pace, pace)
+                for tile in range(first_tile, first_tile + tiles):
+                    row = max(tile * PACKED_ROWS, first)
+                    rows = min((tile + 1) * PACKED_ROWS, stop) - row
+                    left = _row_in(scratch, row, steps, row_words)
+                    for lane in range(0, PANEL, LANES):
+                        start = (
+                            load(bias + column + lane, columns - column - lane)
+                            if bias
+                            else spread(0)
+                        )
+                        for member in range(rows):
+                            total, step_sum = start, left + (member + 1) * row_words + -1
+                            for step in range(steps if has_offsets else 0):
+                                offset = load(offsets + step * PANEL + lane, LANES)
+                                total = multiply_add(
+                                    offset, step_sum[step * PACKED_ROWS * row_words], total
+                                )
+                            store(sums + member * PANEL + lane, LANES, total)
                     add_packed_tile(
-                        rows, steps, step_words, (left, stride), codes, scales, sums, coming
+                        rows, steps, left, panel, panel + codes_start, scales, sums, (ahead, pace)
                     )
-                    for at in range(0, rows * PANEL, LANES):
-                        own, total = column + at % PANEL, load(sums + at, LANES)
-                        place = (row + at // PANEL) * width + first_column + own
-                        if float_output:
-                            store(float_output + place, columns - own, total)
-                        else:
-                            store(output + place, columns - own, total)
+                    ahead += steps * pace
+                    place = row * width + first_column + column
+                    if float_output:
+                        _put_rows(sums, rows, float_output + place, width, columns - column)
+                    else:
+                        _put_rows(sums, rows, output + place, width, columns - column)
+
+
+@helper
+def _put_rows(sums: Floats, rows: int, output: Any, width: int, columns: int) -> None:
+    for row in range(rows):
+        for lane in range(0, PANEL, LANES):
+            store(
+                output + row * width + lane, columns - lane, load(sums + row * PANEL + lane, LANES)
+            )
 
 
 @helper

@@ -39,7 +39,7 @@ def parameter_kinds(function: Any) -> list[Any]:
 def compile_function(function: Any, dtype: str | None, stored: str | None = None) -> Any:
     """A C function whose signature follows the annotations."""
     scalars = {int: types.int64, float: types.float64}
-    kinds = [stored if kind == "stored" else kind for kind in parameter_kinds(function)]
+    kinds: list[Any] = [stored if kind == "stored" else kind for kind in parameter_kinds(function)]
     signature = types.none(*(scalars.get(kind) or Pointer(str(kind or dtype)) for kind in kinds))
     # Numba names cache files after the function, and notices changes to its file alone. A name of
     # its own keeps out stale helpers, and processes that compile other dtypes at the same time.

@@ -53,6 +53,8 @@ class InPlace(NamedTuple):
     """A tensor that must not be made contiguous."""
 
     tensor: Tensor
+    element: str | None = None
+    """For `Stored` bytes: a name for what they hold, which the kernel is compiled for."""
 
 
 class Kernel:
@@ -78,7 +80,10 @@ class Kernel:
 
     def encode(self, dtype: torch.dtype | None, arguments: Sequence[Any]) -> bytes:
         integers, floats = [], []
-        stored = None if self._sets_stored is None else _plain(arguments[self._sets_stored]).dtype
+        stored = element = None
+        if self._sets_stored is not None:
+            given = arguments[self._sets_stored]
+            stored, element = _plain(given).dtype, getattr(given, "element", None)
         for kind, value in zip(self._kinds, arguments, strict=True):
             if kind is float:
                 floats.append(value)
@@ -90,7 +95,7 @@ class Kernel:
                 integers.append(_address(value, stored if kind == "stored" else kind or dtype))
         integers += [0] * (_INTEGERS - len(integers))
         floats += [0.0] * (_FLOATS - len(floats))
-        names = _name(None if self._sets_dtype is None else dtype), _name(stored)
+        names = _name(None if self._sets_dtype is None else dtype), element or _name(stored)
         return _COMMAND.pack(compile_function(self._function, *names).address, *integers, *floats)
 
     def variables_in(self, arguments: Sequence[Any]) -> dict[int, Variable]:

@@ -5,16 +5,16 @@ They meet inputs that were rounded to int8, and those sums are exact on every pr
 byte a column in each line, and meets float32.
 """
 
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from beamwright.kernels.cpu.native.memory import emit_widen, read, write
 from beamwright.kernels.cpu.native.pointers import call, emit_prefetch, intrinsic
-from beamwright.kernels.cpu.native.tiles import FEATURES, PANEL, by_heights, word_at
+from beamwright.kernels.cpu.native.tiles import FEATURES, PANEL, by_heights
 from beamwright.kernels.cpu.native.vectors import (
     FLOAT_VECTOR,
     FLOATS,
@@ -28,15 +28,6 @@ from beamwright.kernels.cpu.native.vectors import (
     shuffle,
 )
 
-ELEMENTS = {
-    "int8": torch.int8,
-    "int4": torch.uint8,
-    "fp8": torch.float8_e4m3fn,
-    "fp4": torch.float4_e2m1fn_x2,
-}
-"""The dtype that a kind's panels are passed as, so that a kernel is compiled for each."""
-_KINDS = {str(dtype).removeprefix("torch."): kind for kind, dtype in ELEMENTS.items()}
-
 _HAS_VNNI = "+avx512vnni" in FEATURES or "+avxvnni" in FEATURES
 _HAS_AVX2 = "+avx2" in FEATURES
 CENTERS = {"int8": 0 if _HAS_AVX2 and not _HAS_VNNI else 128, "fp4": 12}
@@ -47,11 +38,35 @@ _DOUBLED_FP4 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6,
 
 _HEIGHTS = (8, 4, 2, 1) if "+avx512f" in FEATURES else (2, 1)
 PACKED_ROWS = _HEIGHTS[0]
-_TURN_WORDS = 4
-"""Words of each row's input in one turn of the loop."""
+STEP_EXTRAS = 3
+"""Words after a step's inputs: their scale, the start of their integer sum, and their float sum."""
 
-_BYTE = ir.IntType(8)
+_BYTE, _FLOAT = ir.IntType(8), ir.FloatType()
 _BYTES = ir.VectorType(_BYTE, 4 * LANES)
+
+
+class Form(NamedTuple):
+    """What a product is compiled for. It is passed as the name of the panels' elements."""
+
+    kind: str
+    step: int
+    """Inputs that share a scale."""
+    has_own_scales: bool
+    """The panel starts with a line of float16 scales for each step, and has no other factors."""
+
+    @property
+    def step_words(self) -> int:
+        """Of a row's inputs."""
+        return self.step if self.kind == "fp8" else self.step // 4
+
+    @property
+    def element(self) -> str:
+        return f"{self.kind}_{self.step}_{self.has_own_scales:d}"
+
+    @classmethod
+    def named(cls, element: str) -> "Form":
+        kind, step, has_own_scales = element.split("_")
+        return cls(kind, int(step), has_own_scales == "1")
 
 
 def _by_halves(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
@@ -62,11 +77,13 @@ def _by_halves(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
         sizes = [(each, each.type.count // 2) for each in vectors]
         own = (shuffle(builder, each, each, range(index * n, index * n + n)) for each, n in sizes)
         halves.append(call(builder, f"llvm.x86.{name}", kind, *own))
-    return shuffle(builder, *halves, range(2 * kind.count))
+    return shuffle(builder, halves[0], halves[1], range(2 * kind.count))
 
 
-def _add_dots(builder: Any, sums: Any, weights: Any, inputs: Any, kind: str) -> Any:
+def _add_products(builder: Any, weights: Any, inputs: Any, sums: Any, kind: str) -> Any:
     """Each lane gains the dot product of its four unsigned weights and four signed inputs."""
+    if kind == "fp8":  # Or of one of each.
+        return emit_multiply_add(builder, weights, inputs, sums)
     if not _HAS_AVX2:
         for shift in range(0, 32, 8):
             weight = builder.and_(builder.lshr(weights, WORDS(shift)), WORDS(255))
@@ -114,66 +131,57 @@ def _unpack(builder: Any, codes: Any, kind: str) -> list[Any]:
     return nibbles if kind == "int4" else [_look_up_fp4(builder, each) for each in nibbles]
 
 
-def _emit_tile(builder: Any, first: Any, height: int, kind: str, args: Any) -> None:
-    steps, step_words, left, codes, scales, sums, ahead = args
+def _emit_tile(builder: Any, first: Any, height: int, form: Form, args: Any) -> None:
+    steps, left, codes, scales, sums, ahead = args
     next_bytes, pace = cgutils.unpack_tuple(builder, ahead, 2)
-    is_float, words_in_line = kind == "fp8", 1 if kind.endswith("8") else 2
-    vector_bytes = LANES if is_float else 4 * LANES
-    turn_bytes = _TURN_WORDS // words_in_line * 2 * vector_bytes
-    rows = [builder.add(first, INT64(row)) for row in range(height)]
-    totals = [
-        [cgutils.alloca_once(builder, FLOATS if is_float else WORDS) for _ in "lr"] for _ in rows
-    ]
-    turns, depth = builder.udiv(step_words, INT64(_TURN_WORDS)), builder.mul(steps, step_words)
+    is_float, words_in_line = form.kind == "fp8", 1 if form.kind.endswith("8") else 2
+    words, row_words = form.step_words, form.step_words + STEP_EXTRAS
+    side_bytes = LANES if is_float else 4 * LANES
+    step_bytes, places = (
+        words // words_in_line * 2 * side_bytes,
+        list(product(range(height), (0, 1))),
+    )
 
-    def at(pointer: Any, index: Any, stride: Any, offset: int = 0) -> Any:
-        return builder.gep(pointer, [builder.add(builder.mul(index, stride), INT64(offset))])
+    def at(pointer: Any, offset: int, index: Any = None, stride: int = 0) -> Any:
+        start = builder.gep(pointer, [builder.mul(index, INT64(stride))]) if stride else pointer
+        return builder.gep(start, [INT64(offset)])
 
-    def spread_input(row: Any, word: Any, element: Any) -> Any:
-        return emit_spread(builder, read(builder, word_at(builder, left, row, word), element))
+    def spread_word(row: int, word: int, element: Any = _FLOAT) -> Any:
+        return emit_spread(builder, read(builder, at(inputs, row * row_words + word), element))
 
-    def add_products(turn: Any, word: int) -> None:
-        offset = word // words_in_line * 2 * vector_bytes
-        line = [at(codes, turn, INT64(turn_bytes), offset + side * vector_bytes) for side in (0, 1)]
-        unpacked = zip(*(_unpack(builder, side, kind) for side in line), strict=True)
-        for index, sides in enumerate(unpacked, word):
-            place = builder.add(builder.mul(turn, INT64(_TURN_WORDS)), INT64(index))
-            for row, own in zip(rows, totals, strict=True):
-                inputs = spread_input(row, place, ir.FloatType() if is_float else INT32)
-                for total, weights in zip(own, sides, strict=True):
-                    earlier = builder.load(total)
-                    if is_float:
-                        builder.store(emit_multiply_add(builder, weights, inputs, earlier), total)
-                    else:
-                        builder.store(_add_dots(builder, earlier, weights, inputs, kind), total)
-
+    left, sums = at(left, 0, first, row_words), at(sums, 0, first, PANEL)
     with cgutils.for_range(builder, steps) as step:
-        scale_word = builder.add(depth, step.index)
-        start_word = builder.add(scale_word, steps)
-        for row, own in zip(rows, totals, strict=True):
-            for total in own:
-                builder.store(
-                    FLOATS(None) if is_float else spread_input(row, start_word, INT32), total
-                )
-        first_turn = builder.mul(step.index, turns)
-        with cgutils.for_range(builder, builder.add(first_turn, turns), first_turn) as turn:
-            for offset in range(0, turn_bytes, 64):
-                emit_prefetch(builder, at(next_bytes, turn.index, pace, offset))
-            for word in range(0, _TURN_WORDS, words_in_line):
-                add_products(turn.index, word)
-        for side in (0, 1):
-            scale = read(builder, at(scales, step.index, INT64(PANEL), side * LANES), FLOATS)
-            for row, own in zip(rows, totals, strict=True):
-                term, factor = builder.load(own[side]), scale
-                if not is_float:
-                    term = builder.sitofp(term, FLOATS)
-                    factor = builder.fmul(scale, spread_input(row, scale_word, ir.FloatType()))
-                place = at(sums, row, INT64(PANEL), side * LANES)
-                write(
-                    builder,
-                    place,
-                    emit_multiply_add(builder, term, factor, read(builder, place, FLOATS)),
-                )
+        inputs = at(left, 0, step.index, PACKED_ROWS * row_words)
+        lines = at(codes, 0, step.index, step_bytes)
+        coming = builder.gep(next_bytes, [builder.mul(step.index, pace)])
+        # Whole tiles come several to a panel, and share the next one's lines between them.
+        for offset in range(0, step_bytes // (4 if height == PACKED_ROWS else 1), 64):
+            emit_prefetch(builder, at(coming, offset), level=2 if height == PACKED_ROWS else 1)
+        starts = [
+            FLOATS(None) if is_float else spread_word(r, words + 1, INT32) for r in range(height)
+        ]
+        totals = {(row, side): starts[row] for row, side in places}
+        for line in range(words // words_in_line):
+            sides = (
+                _unpack(builder, at(lines, (2 * line + s) * side_bytes), form.kind) for s in (0, 1)
+            )
+            for word, weights in enumerate(zip(*sides, strict=True), line * words_in_line):
+                for row, side in places:
+                    own = spread_word(row, word, _FLOAT if is_float else INT32), totals[row, side]
+                    totals[row, side] = _add_products(builder, weights[side], *own, form.kind)
+        for row, side in places:
+            address, total = at(scales, side * LANES, step.index, PANEL), totals[row, side]
+            scale = read(builder, address, ir.VectorType(scales.type.pointee, LANES))
+            scale = emit_widen(builder, scale, "float16" if form.has_own_scales else "float32")
+            if not is_float:
+                total = builder.sitofp(total, FLOATS)
+                scale = builder.fmul(scale, spread_word(row, words))
+            place = at(sums, row * PANEL + side * LANES)
+            write(
+                builder,
+                place,
+                emit_multiply_add(builder, total, scale, read(builder, place, FLOATS)),
+            )
 
 
 @intrinsic
@@ -181,8 +189,8 @@ def add_packed_tile(
     _: Any,
     rows: Any,
     steps: Any,
-    step_words: Any,
     left: Any,
+    panel: Any,
     codes: Any,
     scales: Any,
     sums: Any,
@@ -190,16 +198,19 @@ def add_packed_tile(
 ) -> Any:
     """sums += left @ panel, for up to `PACKED_ROWS` rows. No sum's order depends on `rows`.
 
-    `left` is a (pointer, row stride) pair. A row holds `steps` times `step_words` words of input,
-    then for int8 each step's scale, then each step's start. `scales` has a line of floats for each
-    step. Each turn prefetches at `ahead`, an (address, bytes a turn) pair.
+    For each step, `left` has room for `PACKED_ROWS` rows of inputs and their `STEP_EXTRAS`, and
+    `scales` a line of float32, unless the panel has its own. Each step prefetches at `ahead`, an
+    (address, bytes a step) pair.
     """
+    form = Form.named(panel.element)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for first, height in by_heights(builder, args[0], _HEIGHTS):
-            _emit_tile(builder, first, height, _KINDS[codes.element], args[1:])
+        rows, steps, left, panel, codes, scales, *rest = args
+        scales = builder.bitcast(panel, INT16.as_pointer()) if form.has_own_scales else scales
+        for first, height in by_heights(builder, rows, _HEIGHTS):
+            _emit_tile(builder, first, height, form, (steps, left, codes, scales, *rest))
 
-    return types.none(*[types.int64] * 3, left, codes, scales, sums, ahead), emit
+    return types.none(types.int64, types.int64, left, panel, codes, scales, sums, ahead), emit
 
 
 @intrinsic
@@ -207,5 +218,5 @@ def evens_first(_: Any, vector: Any) -> Any:
     """In each eight lanes, as the low and then the high halves of a word's bytes hold them."""
     order = [start + lane for start in (0, 8) for lane in (0, 2, 4, 6, 1, 3, 5, 7)]
     return FLOAT_VECTOR(FLOAT_VECTOR), lambda _, builder, __, args: shuffle(
-        builder, *args, *args, order
+        builder, args[0], args[0], order
     )

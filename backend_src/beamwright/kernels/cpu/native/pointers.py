@@ -23,9 +23,6 @@ _STORAGE = {
     "bfloat16": types.uint16,
     "float16": types.uint16,
     "int8": types.int8,
-    "uint8": types.uint8,
-    "float8_e4m3fn": types.uint8,
-    "float4_e2m1fn_x2": types.uint8,
     "int32": types.int32,
     "int64": types.int64,
 }
@@ -35,7 +32,7 @@ class Pointer(types.Type):
     def __init__(self, element: str) -> None:
         super().__init__(f"{element}_pointer")
         self.element = element
-        self.storage = _STORAGE[element]
+        self.storage = _STORAGE.get(element, types.uint8)
 
 
 Floats = Annotated[Any, "float32"]
@@ -173,10 +170,10 @@ def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
     return types.none(target, target, types.int64), emit
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    for_reading, to_level_2, as_data = (ir.IntType(32)(value) for value in (0, 2, 1))
+def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    for_reading, locality, as_data = (ir.IntType(32)(value) for value in (0, 4 - level, 1))
     address = builder.bitcast(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, to_level_2, as_data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
 
 
 @intrinsic

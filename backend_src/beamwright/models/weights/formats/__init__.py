@@ -34,7 +34,7 @@ def quantization_settings(config: Any) -> dict[str, Any] | None:
 def forget_quantization(config: Any) -> None:
     """Or transformers would load the checkpoint with its own quantizers."""
     for each in (config, getattr(config, "text_config", None)):
-        if hasattr(each, "quantization_config"):
+        if each is not None and hasattr(each, "quantization_config"):
             del each.quantization_config
 
 
