@@ -229,6 +229,21 @@ def test_new_weights_reach_the_encoder_and_the_biases(start_tiny, folders, tmp_p
     assert_matches_oracle(llm.generate(LONG, **fields, **SCORED), other.generate(LONG, **fields))
 
 
+@pytest.mark.parametrize("name", ["t5", "bart", "m2m_100"])
+@pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
+def test_int8_stays_close_to_float32(start_tiny, folders, name, setting):
+    fields = {
+        "max_tokens": 1,
+        "decoder_text_input": "one, two, three",
+        "return_context_logits": True,
+    }
+    plain, rounded = (
+        start_tiny(folders[name], **own).generate(LONG, **fields).prompt.logits
+        for own in ({}, {setting: "int8"})
+    )
+    assert 0 < (plain - rounded).std() < 0.2 * plain.std()
+
+
 def test_a_forced_first_token_precedes_a_guide(start_tiny, folders):
     guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[0-9]{3}"}
     llm = start_tiny(folders["bart"])

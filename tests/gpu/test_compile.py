@@ -15,8 +15,8 @@ from beamwright.kernels.interface import AttentionBatch
 from scripts.bench.harness import ROOT
 
 MODELS_BY_CAPABILITY = {
-    80: ("llama-3-8b", "gemma-2-9b", "mixers", "t5"),
-    90: ("llama-3-8b", "gpt2", "mixers", "t5"),
+    80: ("llama-3-8b", "gemma-2-9b", "mixers", "4-bit", "t5"),
+    90: ("llama-3-8b", "gpt2", "mixers", "8-bit", "t5"),
 }
 LEAST_SHARED_BYTES_OF_A_CARD = 99 * 1024
 MOST_SPILLED_BYTES = 16
@@ -63,6 +63,12 @@ def test_attention_uses_tensor_cores_except_in_float32(compiled):
     for each in compiled:
         if each["kernel"] == "_attend":
             assert each["tensor_cores"] == (each["model"] != "gpt2")
+
+
+def test_fp8_weights_get_fp8_products(reports):
+    products = [each for each in reports[90].result() if each["kernel"] == "_multiply_quantized"]
+    # For a few rows, Triton widens FP8 to halves, whose products are the same.
+    assert not products[1]["fp8_products"] and products[3]["fp8_products"]
 
 
 @pytest.mark.parametrize("chunk", [1, 4000])

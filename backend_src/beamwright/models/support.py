@@ -17,10 +17,9 @@ from transformers import (
 from transformers import logging as transformers_logging
 
 from beamwright.errors import ConfigError
+from beamwright.gguf_files import settings_of
+from beamwright.models.weights.formats import check_quantization
 
-_UNSERVED_SETTINGS = {
-    "quantization_config": "its weights are quantized",
-}
 _LENGTH_SETTINGS = (
     *("max_position_embeddings", "max_seq_len"),
     *("max_target_positions", "max_decoder_position_embeddings"),
@@ -42,13 +41,15 @@ def check_supported(model: str, trust_remote_code: bool, revision: str | None = 
 
 
 def read_supported_config(model: str, trust_remote_code: bool, revision: str | None = None) -> Any:
+    source, revision = settings_of(model, revision)
     with failures_as(f"Cannot read the config of model {model}"):
         config = AutoConfig.from_pretrained(
-            model, revision=revision, trust_remote_code=trust_remote_code
+            source, revision=revision, trust_remote_code=trust_remote_code
         )
     with failures_as(f"Cannot serve {model} ({config.model_type})"):
         if obstacle := _find_obstacle(config):
             raise ValueError(f"{obstacle}.")
+        check_quantization(config)
     return config
 
 
@@ -121,9 +122,6 @@ def auto_class_for(config: Any) -> Any:
 
 
 def _find_obstacle(config: Any) -> str | None:
-    for name, obstacle in _UNSERVED_SETTINGS.items():
-        if getattr(config, name, None) or getattr(getattr(config, "text_config", None), name, None):
-            return obstacle
     if auto_class_for(config):
         return None
     if config.is_encoder_decoder:

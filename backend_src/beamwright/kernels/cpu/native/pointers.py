@@ -22,6 +22,7 @@ _STORAGE = {
     "float32": types.float32,
     "bfloat16": types.uint16,
     "float16": types.uint16,
+    "int8": types.int8,
     "int32": types.int32,
     "int64": types.int64,
 }
@@ -31,7 +32,7 @@ class Pointer(types.Type):
     def __init__(self, element: str) -> None:
         super().__init__(f"{element}_pointer")
         self.element = element
-        self.storage = _STORAGE[element]
+        self.storage = _STORAGE.get(element, types.uint8)
 
 
 Floats = Annotated[Any, "float32"]
@@ -39,6 +40,8 @@ Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Values = Annotated[Any, None]
 """Elements of the model's dtype. A kernel is compiled once for each dtype it meets."""
+Stored = Annotated[Any, "stored"]
+"""Elements of weights or of a cache, which may be narrower. Each is compiled for too."""
 
 
 @extending.register_model(Pointer)
@@ -128,11 +131,35 @@ def values_at(_: Any, pointer: Any, address: Any) -> Any:
     return pointer(pointer, types.int64), _emit_pointer
 
 
+def _cast_to(element: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda _, pointer: (Pointer(element)(pointer), emit))
+
+
+as_bytes, as_ints, as_floats = map(_cast_to, ("int8", "int32", "float32"))
+as_halves, as_bfloats = map(_cast_to, ("float16", "bfloat16"))
+
+
 @intrinsic
 def per_word(_: Any, pointer: Any) -> Any:
     """How many elements fill 32 bits."""
     count = 32 // pointer.storage.bitwidth
     return types.int64(pointer), lambda *_: ir.IntType(64)(count)
+
+
+@intrinsic
+def is_int8(_: Any, pointer: Any) -> Any:
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.element == "int8")
+
+
+@intrinsic
+def cast_like(_: Any, model: Any, pointer: Any) -> Any:
+    """For a branch that only runs where both have the same elements, but is compiled for all."""
+    return model(model, pointer), lambda _, builder, __, args: builder.bitcast(
+        args[1], args[0].type
+    )
 
 
 @intrinsic
@@ -143,10 +170,10 @@ def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
     return types.none(target, target, types.int64), emit
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    for_reading, to_level_2, as_data = (ir.IntType(32)(value) for value in (0, 2, 1))
+def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    for_reading, locality, as_data = (ir.IntType(32)(value) for value in (0, 4 - level, 1))
     address = builder.bitcast(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, to_level_2, as_data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
 
 
 @intrinsic
