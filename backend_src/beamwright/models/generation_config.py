@@ -85,7 +85,7 @@ class GenerationSettings:
             for token_id in _token_ids(f"{file} of {model}", "eos_token_id", holder or {})
         ]
         values = {key: value for key, value in values.items() if value is not None}
-        if _has_encoder(config):
+        if config.get("is_encoder_decoder"):
             for key in ("decoder_start_token_id", "bos_token_id"):
                 values.setdefault(key, config.get(key))
             if type(least := values.get("min_length")) is int:  # It counts the start token.
@@ -96,7 +96,7 @@ class GenerationSettings:
 
     @property
     def has_encoder(self) -> bool:
-        return _has_encoder(self.model_config)
+        return bool(self.model_config.get("is_encoder_decoder"))
 
     @property
     def is_whisper(self) -> bool:
@@ -155,12 +155,7 @@ class GenerationSettings:
 
 def is_whisper(config: Mapping[str, Any]) -> bool:
     """A checkpoint of its decoder alone is a plain language model."""
-    return config.get("model_type") == "whisper" and _has_encoder(config)
-
-
-def _has_encoder(config: Mapping[str, Any]) -> bool:
-    """An old config leaves out what its class has as a default."""
-    return config.get("is_encoder_decoder", config.get("decoder_start_token_id") is not None)
+    return config.get("model_type") == "whisper" and bool(config.get("is_encoder_decoder"))
 
 
 def _read_json(model: str, revision: str | None, name: str) -> dict[str, Any] | None:
