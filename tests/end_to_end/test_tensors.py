@@ -104,7 +104,8 @@ def test_every_output_has_its_shape(tiny):
         "context_logits": (1, length, VOCAB_SIZE),
         "prompt_log_probs": (1, length - 1),
     }
-    assert set(tiny.outputs) - set(response) <= {"settled_lengths", "context_phase_params"}
+    occasional = {"settled_lengths", "context_phase_params", "stop_reason"}
+    assert set(tiny.outputs) - set(response) <= occasional
 
 
 def test_shorter_beams_are_padded_and_hold_no_end_token(all_tiny):
