@@ -94,7 +94,9 @@ class PreparedChat:
         is_open = bool(markers.start) and tail.endswith(markers.start)
         last = "\n".join(map(str, conversation.messages[-1].content)).strip()
         # Only in the new turn's opening: earlier turns and users may hold the marker too.
-        opening = tail.rpartition(last)[2] if last and last in tail and not markers.may_be_skipped else ""
+        opening = (
+            tail.rpartition(last)[2] if last and last in tail and not markers.may_be_skipped else ""
+        )
         end = markers.end.strip() or markers.end
         is_closed = (end in opening or tail.endswith(end)) and not (header or is_open)
         if conversation.ending == "continue":
