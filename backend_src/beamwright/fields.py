@@ -213,6 +213,7 @@ _OTHER_SERVERS_NAMES = {
     "logprobs": "return_log_probs",
     "max_new_tokens": "max_tokens",
     "num_beams": "beam_width",
+    "beam_size": "beam_width",
     "do_sample": "top_p, where 1 asks for plain sampling",
     **dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),

@@ -96,15 +96,18 @@ def test_the_core_takes_features_as_upstreams_bls_sends_them(server, heard):
 @pytest.mark.parametrize(
     ("inputs", "complaint"),
     [
-        ({"WAV_LENS": 200}, "WAV_LENS is 200"),
+        ({"WAV_LENS": 500_001}, "WAV_LENS is 500001"),
         ({"WAV_LENS": 0}, "no samples"),
         ({"top_k": -5}, "top_k"),
+        ({"TEXT_PREFIX": "Hello"}, "TEXT_PREFIX"),
+        ({"TEXT_PREFIX": PREFIX.replace("|en|", "|xx|")}, "TEXT_PREFIX"),
+        ({"TEXT_PREFIX": f"{PREFIX} Good"}, "TEXT_PREFIX.*past 30 s"),
         ({"model": "whisper_bls_unary", "stream": True}, "stream"),
     ],
 )
 def test_whisper_bls_refuses_by_name(server, inputs, complaint):
     with pytest.raises(TritonError, match=f"INVALID_ARGUMENT.*{complaint}"):
-        transcripts(server, np.zeros(100), **inputs)
+        transcripts(server, np.zeros(500_000), **inputs)
 
 
 def test_stop_ends_a_transcript(server):
@@ -150,6 +153,7 @@ def test_our_fields_come_in_the_form(sdk, clip, heard):
         return sdk.transcriptions.create(**clip, extra_body=fields).text
 
     assert not re.search("history|city", ask(bad_words=["history", "city"], beam_width=2))
+    assert "history" not in ask(bad_words='["history"]')
     assert "Morning" in ask(embedding_bias_words=[" Morning"], embedding_bias_weights=[5])
     assert ask(stop_words=["welcome"], include_stop_words=True).endswith("welcome")
     guide = '["Good night", "Good morning"]'

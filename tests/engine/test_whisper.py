@@ -1,6 +1,5 @@
 """whisper-tiny through the library, beside transformers."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -100,7 +99,7 @@ def test_every_format_gives_the_same_words(whisper):
         ("webm", "libopus", 48000, "stereo"),
     ]
     for kind in files:
-        heard = whisper.transcribe(io.BytesIO(encoded(opening(), *kind)), language="English")
+        heard = whisper.transcribe(encoded(opening(), *kind), language="English")
         assert (words_in(heard.text), round(heard.duration)) == (OPENING, 7), kind
 
 
@@ -138,6 +137,8 @@ def test_refusals(whisper, fields, complaint):
 def test_text_and_audio_each_need_their_kind_of_model(whisper, tiny):
     with pytest.raises(InvalidRequestError, match="reads audio"):
         whisper.generate("Hello", max_tokens=1)
+    with pytest.raises(InvalidRequestError, match="sampling_rate is 8000"):
+        whisper.transcribe(GERMAN, sampling_rate=8000)
     with pytest.raises(InvalidRequestError, match="not a Whisper model"):
         tiny.transcribe(GERMAN)
 

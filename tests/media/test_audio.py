@@ -53,6 +53,19 @@ def test_bad_files_are_refused(tmp_path):
             read_audio(file)
 
 
+def test_padded_and_joined_files_are_read_whole():
+    first, second = (encoded(opening(), "mp3", "mp3", rate) for rate in (16000, 44100))
+    for data, seconds in ((first + bytes(4096), 7), (first * 2, 14), (first + second, 14)):
+        assert len(read_audio(io.BytesIO(data))) // 16000 == seconds
+
+
+@pytest.mark.parametrize("kind", [("flac", "flac"), ("webm", "libopus"), ("ogg", "libopus")])
+def test_a_file_that_lost_its_middle_is_refused(kind):
+    data = encoded(opening(), *kind)
+    with pytest.raises(InvalidRequestError, match=r"says that it lasts 7\.2 s"):
+        read_audio(io.BytesIO(data[: len(data) // 3] + data[len(data) // 2 :]))
+
+
 def test_any_damage_gives_samples_or_a_refusal():
     generator, short = np.random.default_rng(0), opening()[:8000]
     kinds = ("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "mp3"), ("webm", "libopus")

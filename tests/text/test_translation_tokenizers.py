@@ -8,6 +8,8 @@ import pytest
 import sentencepiece
 from transformers import M2M100Tokenizer, MarianTokenizer, MBartTokenizer, NllbTokenizer
 
+from beamwright.http_api.generation.scores import ScoredToken
+from beamwright.http_api.openai.log_probs import CompletionLogProbs
 from beamwright.text.tokenizer import Tokenizer
 
 ENGLISH = ["the house is small", "the weather is nice today", "we walk to the station, slowly"]
@@ -63,6 +65,14 @@ def test_both_sides_are_tokenized_as_in_transformers(tmp_path, make):
         assert tokenizer.text_of(written).decode() == f" {text}"
         assert tokenizer.encode_output(text) == written[make is m2m : -1]
     assert tokenizer.has_dummy_prefix
+
+
+def test_offsets_pass_over_the_space_that_a_text_starts_without(tmp_path):
+    m2m(tmp_path).save_pretrained(tmp_path)
+    tokenizer = Tokenizer.load(str(tmp_path))
+    tokens = [ScoredToken(token, 0.0, []) for token in tokenizer.encode_output(GERMAN[0])]
+    written = CompletionLogProbs(tokenizer, True).write("", [], tokens, GERMAN[0])
+    assert GERMAN[0][written["text_offset"][-1] :] == written["tokens"][-1]
 
 
 def test_a_text_can_name_its_language_in_m2m(tmp_path):

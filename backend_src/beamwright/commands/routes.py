@@ -47,6 +47,7 @@ def call(
 
 def _complaint(error: urllib.error.HTTPError) -> str:
     try:
-        return json.load(error)["error"]["message"]
+        message = json.load(error)["error"]["message"]
+        return f"{error.url}: {message}" if message == "Not Found." else message
     except (ValueError, KeyError, TypeError):
         return f"{error.url} answered {error.code} {error.reason}."

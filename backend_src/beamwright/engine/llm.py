@@ -1,5 +1,6 @@
 """Beamwright as a library, with no server."""
 
+import io
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -73,22 +74,27 @@ class LLM:
 
     def transcribe(
         self,
-        audio: AudioFile | np.ndarray | Tensor | Sequence[float],
+        audio: AudioFile | bytes | np.ndarray | Tensor | Sequence[float],
         *,
         language: str | None = None,
         task: str = "transcribe",
         prompt: str = "",
         timestamps: bool = False,
-        sampling_rate: int = SAMPLING_RATE,
+        sampling_rate: int | None = None,
         **fields: Any,
     ) -> Transcription:
         """`audio` is a file, or one channel of samples. Calls from several threads share steps."""
         if (whisper := self.engine.defaults.whisper) is None:
             raise InvalidRequestError(f"{self.engine.config.model} is not a Whisper model.")
-        if isinstance(audio, str | os.PathLike) or hasattr(audio, "read"):
+        if isinstance(audio, bytes):
+            audio = io.BytesIO(audio)
+        if not (isinstance(audio, str | os.PathLike) or hasattr(audio, "read")):
+            rate = SAMPLING_RATE if sampling_rate is None else sampling_rate
+            samples = check_samples("audio", audio, rate)
+        elif sampling_rate is None:
             samples = read_audio(cast(AudioFile, audio))
         else:
-            samples = check_samples("audio", audio, sampling_rate)
+            raise InvalidRequestError.for_field("sampling_rate", sampling_rate, "unset for a file")
         job = TranscriptionJob(
             whisper,
             samples,

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +17,10 @@ AudioFile = str | os.PathLike[str] | IO[bytes]
 
 _FORMATS = "wav,w64,flac,mp3,ogg,mov,aac,matroska,aiff,mpeg"
 """FFmpeg also reads playlists, which would make it open other files and URLs."""
+_LENGTH_IS_GUESSED = ("wav", "w64", "mp3", "aac", "mpeg")
+"""FFmpeg may work theirs out from the file's size."""
+_MOST_REJECTED_PACKETS = 20
+_MOST_LOST_SECONDS = 0.5
 _RATE = integer(1000, 768_000)
 
 
@@ -30,7 +36,7 @@ def read_audio(file: AudioFile) -> np.ndarray:
         with av.open(_Nameless(file), "r", options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise InvalidRequestError("The file has no audio track.")
-            return _resampled(container.decode(audio=0))
+            return _resampled(_decoded(container))
     except InvalidRequestError:
         raise
     except (av.FFmpegError, OSError, ValueError) as error:
@@ -71,22 +77,48 @@ class _Nameless:
         self.read, self.seek, self.tell = file.read, file.seek, file.tell
 
 
+def _decoded(container: Any) -> Iterator[Any]:
+    """Decoders also reject harmless packets, such as padding or a joined file's tags."""
+    import av
+
+    stream, seconds, num_rejected = container.streams.audio[0], 0.0, 0
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            frames, num_rejected = [], num_rejected + 1
+            if num_rejected > _MOST_REJECTED_PACKETS:
+                raise
+        for frame in frames:
+            # Before resampling, which can multiply a frame's size.
+            _check_length(seconds := seconds + frame.samples / frame.sample_rate)
+            yield frame
+    if seconds + _MOST_LOST_SECONDS < (declared := _declared_seconds(container, stream)):
+        raise InvalidRequestError(
+            f"The audio file is damaged or cut short: it says that it lasts {declared:.1f} s, "
+            f"but holds {seconds:.1f} s."
+        )
+
+
+def _declared_seconds(container: Any, stream: Any) -> float:
+    """0 if it is not known."""
+    if container.format.name in _LENGTH_IS_GUESSED:
+        return 0
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+
+
 def _resampled(frames: Iterable[Any]) -> np.ndarray:
     import av
 
-    resampler = av.AudioResampler("s16", "mono", SAMPLING_RATE)
-    parts = [part.to_ndarray()[0] for each in _counted(frames) for part in resampler.resample(each)]
+    parts = []
+    for _, alike in groupby(frames, attrgetter("sample_rate", "layout.name", "format.name")):
+        resampler = av.AudioResampler("s16", "mono", SAMPLING_RATE)
+        for frame in chain(alike, [None]):
+            parts += [part.to_ndarray()[0] for part in resampler.resample(frame)]
     _check_length(sum(map(len, parts)) / SAMPLING_RATE)
     return np.concatenate(parts)
-
-
-def _counted(frames: Iterable[Any]) -> Iterator[Any]:
-    """Before resampling, which can multiply a frame's size. The last is None, which flushes."""
-    seconds = 0.0
-    for frame in frames:
-        _check_length(seconds := seconds + frame.samples / frame.sample_rate)
-        yield frame
-    yield None
 
 
 def _check_length(seconds: float) -> None:

@@ -70,6 +70,8 @@ class TranscriptionJob:
             self._language = "en"
         self._earlier, self.duration = model.earlier_text(prompt), len(samples) / SAMPLING_RATE
         is_long = len(samples) // HOP > WINDOW_FRAMES
+        if prefix:
+            model.check_prefix(prefix, is_long)
         if sampling.is_guided and is_long:
             raise InvalidRequestError(
                 f"The audio lasts {self.duration:.1f} s, but a guide (guided_decoding_guide_type "

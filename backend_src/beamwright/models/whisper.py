@@ -1,5 +1,6 @@
 """The special tokens with which Whisper is told what to do. It needs no torch."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -63,6 +64,17 @@ class Whisper:
     def check_task(self, task: str) -> None:
         if task not in (tasks := TASKS if self.languages else TASKS[:1]):
             raise _refusal("task", task, f"{' or '.join(tasks)} for this model")
+
+    def check_prefix(self, prefix: list[int], is_long: bool) -> None:
+        """Whisper writes nonsense after anything but its instruction."""
+        text = self.tokenizer.spell(prefix).decode(errors="replace")
+        languages = "|".join(self.languages)
+        task = rf"<\|({languages})\|><\|({'|'.join(TASKS)})\|>" if languages else ""
+        if not re.search(rf"<\|startoftranscript\|>{task}", text):
+            example = self.tokenizer.spell(self.instruction("en", TASKS[0])).decode()
+            raise _refusal("TEXT_PREFIX", text, f"empty, or hold an instruction like {example}")
+        if is_long and prefix[-1] < self.timestamps.end_id:
+            raise _refusal("TEXT_PREFIX", text, "without the transcript's start, past 30 s")
 
     def earlier_text(self, text: str) -> list[int]:
         """As in OpenAI's API, only its end counts: as much as fills half a window."""

@@ -52,7 +52,8 @@ def parse_form(parts: FormData) -> AudioForm:
             texts.setdefault(key.removesuffix("[]"), []).append(value)
     known = *_OWN_NAMES, *FIELDS_BY_SPELLING
     for name in sorted(key[:64] for key in texts.keys() - known):
-        hint = f" Did you mean {near}?" if (near := nearest_field(name, known, 0.7)) else ""
+        near = nearest_field(name, known, 0.7)
+        hint = f" Did you mean {near}?" if near and name != "n" else ""
         raise ApiError(400, f"{name} is not supported.{hint}", param=name)
     units = texts.pop("timestamp_granularities", ())
     own = {name: _single(name, texts.pop(name)) for name in _OWN_NAMES if name in texts}
@@ -84,9 +85,10 @@ def _single(name: str, texts: list[str]) -> str:
 
 
 def _value(name: str, texts: list[str]) -> Any:
-    """A list comes as a part for each entry. One of numbers may also be one part of JSON."""
+    """A list comes as a part for each entry, or as one part of JSON."""
     field = FIELDS_BY_SPELLING[name]
-    values = texts if field.wire_type == "STRING" else list(_from_json(name, texts))
+    is_json = field.wire_type != "STRING" or (field.dims == LIST and texts[0].startswith('["'))
+    values = list(_from_json(name, texts)) if is_json else texts
     if field.dims == SCALAR:
         _single(name, texts)
         return values[0]
@@ -97,6 +99,6 @@ def _value(name: str, texts: list[str]) -> Any:
 def _from_json(name: str, texts: list[str]) -> Iterator[Any]:
     for text in texts:
         try:
-            yield from_json(text.lower(), allow_inf_nan=False)
+            yield from_json(text.lower() if text.isalpha() else text, allow_inf_nan=False)
         except ValueError:
             raise _refusal(name, text, "a number, true, false or a JSON list") from None

@@ -147,8 +147,10 @@ class PreparedChat:
 def _template_of(model: ServedModel, conversation: Conversation) -> ChatTemplate:
     if model.template is None:
         raise InvalidRequestError(
-            f"{model.name} has no chat template. Use /v1/completions, or start the server with "
-            "--chat-template."
+            f"{model.name} reads audio. Use /v1/audio/transcriptions."
+            if model.whisper
+            else f"{model.name} has no chat template. Use /v1/completions, or start the server "
+            "with --chat-template."
         )
     if conversation.image_urls and not model.takes_images:
         raise InvalidRequestError(

@@ -38,6 +38,7 @@ class RequestPlan:
     """Whether one of Beamwright's own `return_...` fields asks for more than the dialect has."""
     echoes: list[str] | None
     """The text that each prompt's choices start with."""
+    has_encoder: bool = False
     scores_only: bool = False
     """The core must generate a token, but the caller asked for none."""
 
@@ -100,6 +101,7 @@ def make_plan(
         num_log_probs=num_log_probs,
         num_prompt_log_probs=num_prompt_log_probs,
         wants_outputs=wants_outputs,
+        has_encoder=model.has_encoder,
         echoes=[model.tokenizer.decode(ids, False) for ids in prompts] if echo else None,
     )
 

@@ -92,7 +92,7 @@ class CompletionWriter(_ChoicesWriter):
     def __init__(self, body: Body, plan: RequestPlan) -> None:
         super().__init__(body, plan)
         self._log_probs: defaultdict[int, CompletionLogProbs]
-        self._log_probs = defaultdict(lambda: CompletionLogProbs(plan.tokenizer))
+        self._log_probs = defaultdict(lambda: CompletionLogProbs(plan.tokenizer, plan.has_encoder))
 
     def _whole(self, delta: Delta) -> JsonObject:
         choice = self._choice(delta) | {"text": delta.echo + delta.text} | self._about_prompt(delta)
@@ -101,7 +101,7 @@ class CompletionWriter(_ChoicesWriter):
         if (count := self.plan.num_log_probs) is not None:
             echoed = fewer(delta.prompt_tokens, count) if self.plan.echoes else []
             choice["logprobs"] = self._log_probs[delta.choice].write(
-                delta.echo, echoed, delta.tokens
+                delta.echo, echoed, delta.tokens, delta.text
             )
         return choice
 

@@ -23,20 +23,29 @@ def chat_log_probs(tokens: list[ScoredToken], tokenizer: Tokenizer) -> JsonObjec
 class CompletionLogProbs:
     """Follows one choice through its pieces, to say where in the text each token starts."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, may_drop_space: bool = False) -> None:
+        """An encoder-decoder's text may lack its first token's space."""
+        self._tokenizer, self._may_drop_space = tokenizer, may_drop_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
     def write(
-        self, echo: str, echo_tokens: list[ScoredToken], generated: list[ScoredToken]
+        self,
+        echo: str,
+        echo_tokens: list[ScoredToken],
+        generated: list[ScoredToken],
+        text: str = "",
     ) -> JsonObject:
         offsets = [self._advance(self._tokenizer.token_bytes(token.id)) for token in echo_tokens]
         if echo_tokens:
             # The tokenizer may have put a start token or a space before the prompt's own text.
             added, self._offset = self._offset - len(echo), len(echo)
             offsets = [max(offset - added, 0) for offset in offsets]
-        offsets += [self._advance(self._tokenizer.text_bytes(token.id)) for token in generated]
+        for spelling in (self._tokenizer.text_bytes(token.id) for token in generated):
+            if self._may_drop_space and spelling:
+                self._may_drop_space = False
+                spelling = spelling if text.startswith(" ") else spelling.removeprefix(b" ")
+            offsets.append(self._advance(spelling))
         tokens = echo_tokens + generated
         return {
             "tokens": [self._name_of(token.id) for token in tokens],
