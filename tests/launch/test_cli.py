@@ -28,7 +28,7 @@ def test_every_engine_setting_has_a_flag_and_keeps_its_default():
     flags = """--model=m --dtype=float32 --device=cpu --trust-remote-code --kernels=reference
         --no-cuda-graphs --max-batch-size=8 --max-num-tokens=64 --max-seq-len=32 --max-beam-width=2
         --max-queue-size=5 --kv-cache-tokens=128 --no-kv-cache-reuse --exclude-input-in-output
-        --revision=v2 --generation-config=auto
+        --revision=v2 --generation-config=auto --quantization=int4 --kv-cache-dtype=int8
         --num-draft-tokens=3 --draft-model=d --lora=a=x=y --lora=b=z --lora-cache-bytes=9
         --engines-per-device=2 --stream-interval-ms=7 --logits-processor=p=m:f"""
     changed, default = config_for(*flags.split()), config_for()

@@ -71,6 +71,8 @@ def open_gguf(model: str, revision: str | None = None) -> GgufModel:
 
 
 def _parts(model: str) -> list[str]:
+    if os.path.islink(model) and not model.endswith(".gguf"):
+        model = os.path.join(os.path.dirname(model), os.readlink(model))
     if not (split := _SPLIT.search(model)):
         return [model]
     stem, count = model[: split.start()], int(split[1])

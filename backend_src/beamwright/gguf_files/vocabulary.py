@@ -6,7 +6,8 @@ from typing import Any
 
 _SPLIT_AT_DIGITS = ("smollm", "starcoder", "refact")
 """Ways to split text that transformers would silently take for GPT-2's."""
-_ADD_BOS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
+_LIKE_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
+"""They start with BOS unless they say otherwise, and take a word that is a token whole."""
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<eos>"),
@@ -40,6 +41,8 @@ def save_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
     if split in _SPLIT_AT_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    if split in _LIKE_LLAMA_3:
+        backend.model.ignore_merges = True
     special = {
         f"{name}_token": described["tokens"][own[f"ggml.{key}_token_id"]]
         for name, key in _SPECIAL.items()
@@ -47,9 +50,7 @@ def save_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
     }
     PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        add_bos_token=own.get(
-            "ggml.add_bos_token", kind == "llama" or split in _ADD_BOS_BY_DEFAULT
-        ),
+        add_bos_token=own.get("ggml.add_bos_token", kind == "llama" or split in _LIKE_LLAMA_3),
         chat_template=own.get("chat_template"),
         **special,
     ).save_pretrained(folder)

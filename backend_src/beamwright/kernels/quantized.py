@@ -13,11 +13,12 @@ LEAST_GROUP = 16
 """Kernels take groups and rows whose length is a multiple of this."""
 UNIT_SPAN = 256
 """Inputs that share a scale's or an offset's unit."""
+OWN_GROUP = 32
+"""The group that `quantize` makes, as ggml's plain types do."""
 FACTORS = ("scales", "zeros", "offsets", "scale_units", "offset_units")
 
 _CHUNK = 2**18
 """Weights handled at a time, so that their float32 copies stay in the processor's cache."""
-_OWN_GROUP = 32
 _TRIES = 6
 
 
@@ -165,16 +166,16 @@ def join(weights: Sequence[Quantized], axis: int = -2) -> Quantized:
 
 
 def can_quantize(width: int) -> bool:
-    return width % _OWN_GROUP == 0
+    return width % OWN_GROUP == 0
 
 
 def quantize(weight: Tensor, kind: Kind) -> Quantized:
     """To int8 or int4, with a float16 scale for each 32 inputs."""
     rows, center = weight.flatten(0, -2), 2 ** (BITS[kind] - 1)
     codes = rows.new_empty(len(rows), rows.shape[1] * BITS[kind] // 8, dtype=torch.uint8)
-    scales = rows.new_empty(len(rows), rows.shape[1] // _OWN_GROUP, dtype=torch.float16)
+    scales = rows.new_empty(len(rows), rows.shape[1] // OWN_GROUP, dtype=torch.float16)
     for chunk in row_chunks(rows):
-        groups = rows[chunk].float().unflatten(1, (-1, _OWN_GROUP))
+        groups = rows[chunk].float().unflatten(1, (-1, OWN_GROUP))
         low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
         # There is one more step below zero than above, so the largest weight is sent that way.
         peak = torch.where(high > -low, high, low)
@@ -182,7 +183,7 @@ def quantize(weight: Tensor, kind: Kind) -> Quantized:
         plain = _nearest(groups, scale.float(), center).add_(center).flatten(1).to(torch.uint8)
         codes[chunk] = plain if kind == "int8" else join_nibbles(plain)
         scales[chunk] = scale[..., 0]
-    flat = Quantized(kind, codes, _OWN_GROUP, scales)
+    flat = Quantized(kind, codes, OWN_GROUP, scales)
     return flat.map(lambda plane: plane.unflatten(0, weight.shape[:-1]))
 
 

@@ -7,7 +7,7 @@ factors and then its codes, so that a product reads memory from start to end.
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ from beamwright.kernels.cpu.native.vectors import (
     multiply_add,
     spread,
 )
-from beamwright.kernels.quantized import BITS, FACTORS, UNIT_SPAN, Quantized
+from beamwright.kernels.quantized import BITS, FACTORS, OWN_GROUP, UNIT_SPAN, Quantized
 
 _BLOCK_WORDS = 2**16
 """Input that is multiplied by every panel before more is read: it should stay in level 2."""
@@ -65,22 +65,29 @@ def new_scratch(rows: int, row_words: int) -> Tensor:
     return torch.empty(-(-rows // PACKED_ROWS) * PACKED_ROWS * row_words, dtype=torch.float32)
 
 
+class _Pass(NamedTuple):
+    """How a product walks the panels."""
+
+    form: Form
+    steps: int
+    table: Tensor | None
+    """Of the factors, unless the form has its own scales."""
+
+    @property
+    def row_words(self) -> int:
+        """Of a row of input, as `_round_inputs` leaves it."""
+        return self.steps * (self.form.step_words + STEP_EXTRAS)
+
+
 class QuantizedPanels:
     """`[groups, out, in]` weights. The only copy of them."""
 
     def __init__(self, weight: Quantized) -> None:
-        groups, self.columns, depth = weight.shape
-        step = 32 if depth % 32 == weight.group % 32 == 0 else 16
-        self._steps, self._kind = depth // step, weight.kind
+        (groups, self.columns, depth), self._kind = weight.shape, weight.kind
         self._center = CENTERS.get(weight.kind, weight.center)
-        factors = [plane.dtype for name, plane in weight.planes.items() if name != "codes"]
-        is_simple = factors == [torch.float16] and SCALE_FACTORS[weight.kind] == 1
-        self._form = Form(weight.kind, step, has_own_scales=is_simple and weight.group == step)
-        self.row_words = self._steps * (self._form.step_words + STEP_EXTRAS)
-        """Of a row of input, as `_round_inputs` leaves it."""
         planes = self._in_lines(weight)
         sizes = [-(-PANEL * plane[0, 0].nbytes // 64) * 64 for plane in planes.values()]
-        starts = dict(zip(planes, accumulate(sizes, initial=0), strict=False))
+        self._starts = starts = dict(zip(planes, accumulate(sizes, initial=0), strict=False))
         count = -(-self.columns // PANEL)
         memory = WEIGHT_PAGES.allocate_words(groups * count * sum(sizes) // 4)
         self._bytes = memory.view(torch.uint8).view(groups, count, -1)
@@ -90,17 +97,27 @@ class QuantizedPanels:
             .unflatten(2, (-1, PANEL))
             for name, plane in planes.items()
         }
-        table = []
-        for name in FACTORS:
-            span = (UNIT_SPAN if name.endswith("units") else weight.group) // step
-            has_it = name in planes
-            table += (
-                [starts[name], _FACTOR_TYPES.index(planes[name].dtype), span] if has_it else [0] * 3
-            )
-        self._table = None if self._form.has_own_scales else torch.tensor(table)
-        self._codes_start = starts["codes"]
+        self.usual = self._plan(weight, 32 if depth % 32 == weight.group % 32 == 0 else 16)
+        # Rounding the output layer's inputs by 32 costs about as much as rounding all the others'.
+        self._for_logits = self.usual if weight.kind == "fp8" else self._plan(weight, 16)
         self._blank = weight.map(lambda plane: plane.new_empty(0))
         self.copy_(weight)
+
+    def _plan(self, weight: Quantized, step: int) -> _Pass:
+        dtypes = {name: plane.dtype for name, plane in weight.planes.items() if name != "codes"}
+        steps, table = weight.shape[-1] // step, []
+        is_simple = dtypes == {"scales": torch.float16} and SCALE_FACTORS[weight.kind] == 1
+        if is_simple and weight.group == OWN_GROUP:
+            return _Pass(Form(weight.kind, step, has_own_scales=True), steps, None)
+        for name in FACTORS:
+            span = (UNIT_SPAN if name.endswith("units") else weight.group) // step
+            is_there = name in dtypes
+            table += (
+                [self._starts[name], _FACTOR_TYPES.index(dtypes[name]), span]
+                if is_there
+                else [0] * 3
+            )
+        return _Pass(Form(weight.kind, step, has_own_scales=False), steps, torch.tensor(table))
 
     def copy_(self, weight: Quantized) -> None:
         for name, plane in self._in_lines(weight).items():
@@ -115,37 +132,30 @@ class QuantizedPanels:
         }
         return replace(self._blank, **found | {"codes": found["codes"].view(torch.uint8)})
 
-    def round_call(self, rows: Any, inputs: Any, scratch: Any) -> Call:
+    def round_call(self, way: _Pass, rows: Any, inputs: Any, scratch: Any) -> Call:
         """`scratch` comes from `new_scratch`."""
-        form = self._form.step, self._form.step_words, BITS[self._kind] == 4, self._center
-        return _round_inputs, (inputs, rows, self._steps, *form, scratch)
+        form = way.form.step, way.form.step_words, BITS[self._kind] == 4, self._center
+        return _round_inputs, (inputs, rows, way.steps, *form, scratch)
 
-    def multiply_call(self, bias: Tensor | None, count: Any, starts: Any, *tensors: Any) -> Call:
-        """`tensors` are the arguments of `_multiply` from `scratch` on."""
-        sizes = self._bytes.shape[2], self._codes_start, self.columns, self._steps
-        panels = InPlace(self._bytes, self._form.element)
-        weight = (
-            panels,
-            self._table,
-            *sizes,
-            self.row_words // self._steps,
-            SCALE_FACTORS[self._kind],
-            bias,
-        )
-        return _multiply, (*weight, count, starts, *tensors)
+    def multiply_call(self, way: _Pass, *rest: Any) -> Call:
+        """`rest` are the arguments of `_multiply` from `bias` on."""
+        panels = InPlace(self._bytes, way.form.element), way.table, self._bytes.shape[2]
+        sizes = self._starts["codes"], self.columns, way.steps, way.row_words // way.steps
+        return _multiply, (*panels, *sizes, SCALE_FACTORS[self._kind], *rest)
 
     def multiply(
         self, inputs: Tensor, bias: Tensor | None, starts: Tensor | None, is_float32: bool = False
     ) -> Tensor:
-        rows, scratch = len(inputs), new_scratch(len(inputs), self.row_words)
-        kernel, arguments = self.round_call(rows, inputs, scratch)
+        way, rows = self._for_logits if is_float32 else self.usual, len(inputs)
+        scratch = new_scratch(rows, way.row_words)
+        kernel, arguments = self.round_call(way, rows, inputs, scratch)
         kernel.run(inputs.numel(), *arguments)
         output = inputs.new_empty(rows, self.columns, dtype=torch.float32 if is_float32 else None)
         # The unused one still says which dtype to compile for.
         outputs = (inputs, output) if is_float32 else (output, None)
-        count = rows if starts is None else len(self._bytes)
+        groups = rows if starts is None else len(self._bytes), starts
         kernel, arguments = self.multiply_call(
-            bias, count, starts, scratch, *outputs, 0, self.columns
+            way, bias, *groups, scratch, *outputs, 0, self.columns
         )
         kernel.run(output.numel() * inputs.shape[1], *arguments)
         return output
@@ -161,7 +171,7 @@ class QuantizedLinear:
         (self.out_features, self.in_features), self.dtype = weight.shape, dtype
         self._panels = QuantizedPanels(weight.map(lambda plane: plane[None]))
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
-        self.scratch_words = self._panels.row_words
+        self.scratch_words = self._panels.usual.row_words
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self._panels.multiply(self._checked(inputs), self._bias, None)
@@ -185,9 +195,12 @@ class QuantizedLinear:
         self, rows: Any, inputs: Any, output: Any, scratch: Any, first: int = 0, width: int = 0
     ) -> Iterator[Call]:
         """For a program. The results may be columns from `first` on, in rows of `width`."""
-        yield self._panels.round_call(rows, inputs, scratch)
+        way = self._panels.usual
+        yield self._panels.round_call(way, rows, inputs, scratch)
         places = first, width or self.out_features
-        yield self._panels.multiply_call(self._bias, rows, None, scratch, output, None, *places)
+        yield self._panels.multiply_call(
+            way, self._bias, rows, None, scratch, output, None, *places
+        )
 
     def _checked(self, inputs: Tensor) -> Tensor:
         if inputs.shape[1] != self.in_features:

@@ -27,6 +27,7 @@ from beamwright.kernels.cpu.native.vectors import (
     emit_spread,
     shuffle,
 )
+from beamwright.kernels.quantized import OWN_GROUP
 
 _HAS_VNNI = "+avx512vnni" in FEATURES or "+avxvnni" in FEATURES
 _HAS_AVX2 = "+avx2" in FEATURES
@@ -52,7 +53,7 @@ class Form(NamedTuple):
     step: int
     """Inputs that share a scale."""
     has_own_scales: bool
-    """The panel starts with a line of float16 scales for each step, and has no other factors."""
+    """The panel's only factors are a line of float16 scales for each `OWN_GROUP`."""
 
     @property
     def step_words(self) -> int:
@@ -160,6 +161,9 @@ def _emit_tile(builder: Any, first: Any, height: int, form: Form, args: Any) -> 
         starts = [
             FLOATS(None) if is_float else spread_word(r, words + 1, INT32) for r in range(height)
         ]
+        group = builder.udiv(
+            step.index, INT64(OWN_GROUP // form.step if form.has_own_scales else 1)
+        )
         totals = {(row, side): starts[row] for row, side in places}
         for line in range(words // words_in_line):
             sides = (
@@ -170,7 +174,7 @@ def _emit_tile(builder: Any, first: Any, height: int, form: Form, args: Any) -> 
                     own = spread_word(row, word, _FLOAT if is_float else INT32), totals[row, side]
                     totals[row, side] = _add_products(builder, weights[side], *own, form.kind)
         for row, side in places:
-            address, total = at(scales, side * LANES, step.index, PANEL), totals[row, side]
+            address, total = at(scales, side * LANES, group, PANEL), totals[row, side]
             scale = read(builder, address, ir.VectorType(scales.type.pointee, LANES))
             scale = emit_widen(builder, scale, "float16" if form.has_own_scales else "float32")
             if not is_float:
