@@ -104,16 +104,18 @@ def test_a_chats_next_turn_reuses_the_blocks_of_the_answer(tiny):
     assert tiny.generate([201, 202, *answer, 7], max_tokens=1).metrics.kv_cache_reused_blocks == 2
 
 
-@pytest.mark.parametrize(("interval_ms", "steps_gathered"), [(100, 9), (35, 3), (0, 1)])
+@pytest.mark.parametrize(
+    ("count", "interval_ms", "steps_gathered"), [(20, 100, 9), (20, 35, 3), (20, 0, 1), (1, 100, 3)]
+)
 def test_tokens_are_gathered_for_the_interval_at_most_and_a_first_one_never(
-    start_tiny, monkeypatch, interval_ms, steps_gathered
+    start_tiny, monkeypatch, count, interval_ms, steps_gathered
 ):
     engine, clock = start_tiny(stream_interval_ms=interval_ms).engine, [0.0]
     pretend = SimpleNamespace(monotonic=lambda: clock[0], monotonic_ns=lambda: 1)
     monkeypatch.setattr(batch_module, "time", pretend)
     watch(engine, monkeypatch, "sample", lambda *_: clock.__setitem__(0, clock[0] + 0.0101))
     with paused(engine):
-        streams = [Submission(engine, PROMPT, stream=True, **ENDLESS) for _ in range(20)]
+        streams = [Submission(engine, PROMPT, stream=True, **ENDLESS) for _ in range(count)]
     for stream in streams:
         assert len(stream.result().token_ids) == 30
         sizes = [len(piece.token_ids) for piece in stream.pieces]

@@ -26,6 +26,8 @@ from beamwright.worker.worker import Worker
 GAP_SECONDS_PER_STREAM = 0.008
 """A response takes time from the engine. So the more streams are open, the longer each one's
 tokens gather, and responses stay at about 125 a second until the gap is `stream_interval_ms`."""
+LEAST_GAP_SECONDS = 0.04
+"""A reader gains nothing from a shorter one, and a lone stream loses a quarter of its speed."""
 
 logger = logging.getLogger(__name__)
 
@@ -206,7 +208,7 @@ class Batch:
             return
         growth = max(step.plan.counts.sum() / self._latest.plan.counts.sum(), 1)
         longest = self._config.stream_interval_ms / 1000
-        gap = min(len(self._streams) * GAP_SECONDS_PER_STREAM, longest)
+        gap = min(max(len(self._streams) * GAP_SECONDS_PER_STREAM, LEAST_GAP_SECONDS), longest)
         if now + (now - earlier) * growth >= self._sent_at + gap:
             self._sent_at = now
             for request in list(self._streams):
