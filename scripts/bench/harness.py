@@ -5,12 +5,15 @@ Importing this needs only the standard library, so that the peers' environment c
 """
 
 import json
+import multiprocessing
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 49_152
@@ -66,6 +69,12 @@ def median_seconds(action: Callable[[], object], repeats: int = 3) -> float:
     """After one run that is not timed."""
     action()
     return statistics.median(seconds(action) for _ in range(repeats))
+
+
+def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a new process, which takes its memory and its threads with it when it ends."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def random_prompts(count: int, length: int, seed: int | None = None) -> list[list[int]]:

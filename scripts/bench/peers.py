@@ -13,8 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 from subprocess import PIPE
 
-from scripts.bench.harness import MODEL, RESULTS, ROOT, random_prompts
-from scripts.bench.workloads import PROMPT_LENGTH, Workload
+from scripts.bench.harness import MODEL, RESULTS, ROOT, peak_bytes, random_prompts
+from scripts.bench.workloads import Workload
 
 Generate = Callable[[Workload, list[list[int]]], list[int]]
 """Returns how many tokens each request's best sequence gained."""
@@ -37,18 +37,22 @@ def load_transformers() -> Generate:
             num_beams=workload.beam_width,
             **sampling | workload.sampling,
         )
-        return [len(output) - PROMPT_LENGTH for output in outputs]
+        return [len(output) - workload.prompt_length for output in outputs]
 
     return generate
 
 
-def load_openvino() -> Generate:
+def load_openvino(bits: int = 16) -> Generate:
     import numpy as np
     import openvino
     import openvino_genai as genai
 
     task = "--task=text-generation-with-past", "--weight-format=fp16"
     folder = _converted("openvino", "optimum-cli", "export", "openvino", *task, f"--model={MODEL}")
+    if bits < 16:
+        from scripts.bench.openvino_weights import compressed
+
+        folder = compressed(folder, bits)
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
     precision = {"INFERENCE_PRECISION_HINT": "bf16", "KV_CACHE_PRECISION": "bf16"}
@@ -125,15 +129,18 @@ def _converted(name: str, program: str, *arguments: str) -> Path:
 class Peer:
     """Drives this module's process, which sleeps between turns."""
 
-    def __init__(self, python: Path, name: str) -> None:
+    def __init__(self, python: Path, name: str, bits: int = 16) -> None:
         self.name = name
-        command = [python, "-m", "scripts.bench.peers", name]
+        command = [python, "-m", "scripts.bench.peers", name, *([str(bits)] if bits < 16 else [])]
         self.process = subprocess.Popen(command, cwd=ROOT, stdin=PIPE, stdout=PIPE, text=True)
         self._read_answer()
 
     def seconds_for(self, workload: Workload) -> float:
         print(json.dumps(asdict(workload)), file=self.process.stdin, flush=True)
         return float(self._read_answer())
+
+    def peak_bytes(self) -> int:
+        return peak_bytes(self.process.pid)
 
     def close(self) -> None:
         self.process.communicate()
@@ -145,11 +152,11 @@ class Peer:
 
 
 def main() -> None:
-    generate = LOADERS[sys.argv[1]]()
+    generate = LOADERS[sys.argv[1]](*map(int, sys.argv[2:]))
     print("ready", flush=True)
     for line in sys.stdin:
         workload = Workload(**json.loads(line))
-        prompts = random_prompts(workload.requests, PROMPT_LENGTH)
+        prompts = random_prompts(workload.requests, workload.prompt_length)
         start = time.perf_counter()
         workload.check(generate(workload, prompts))
         print(time.perf_counter() - start, flush=True)

@@ -1,4 +1,4 @@
-"""Writes each benchmark's latest tables, the chart and the hardware into docs/performance.md."""
+"""Writes each benchmark's latest tables, the chart and the hardware into the manual."""
 
 import os
 import re
@@ -40,7 +40,8 @@ def main() -> None:
         raise SystemExit("There is nothing to publish. Run `make bench` first.")
     if (RESULTS / "serving.json").exists():
         CHART.write_text(draw_chart(latest_tables("serving")[0]))
-    PAGE.write_text(_SECTION.sub(refreshed, PAGE.read_text()))
+    for page in filter(Path.exists, (PAGE, PAGE.with_name("quantization.md"))):
+        page.write_text(_SECTION.sub(refreshed, page.read_text()))
 
 
 if __name__ == "__main__":

@@ -1,118 +1,117 @@
-"""The four workloads through the real Triton server, beside other engines in the same run."""
+"""The workloads through the real Triton server, beside other engines, at 16, 8 and 4 bits.
+
+One engine is in memory at a time. An engine's figures are kept until it runs again.
+"""
 
 import argparse
 import asyncio
-import random
+import json
 import sys
 import time
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
-from transformers import AutoTokenizer
 
-from beamwright import LLM
 from beamwright_client import AsyncClient
 from scripts.bench.harness import (
     MODEL,
+    RESULTS,
     Table,
     peak_bytes,
     random_prompts,
     report,
+    run_alone,
     seconds,
     times,
 )
-from scripts.bench.peers import LOADERS, Peer
-from scripts.bench.workloads import PROMPT_LENGTH, WORKLOADS, Workload
+from scripts.bench.llama_cpp import LlamaCpp
+from scripts.bench.peers import Peer
+from scripts.bench.servers import llama_server, vllm_server
+from scripts.bench.workloads import WORKLOADS, Workload, random_texts
 from tests.support.server import Server, running_server
 
 SETTINGS = {"model": MODEL, "dtype": "bfloat16", "device": "cpu", "kv_cache_tokens": 8192}
+QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
+OURS, IN_PROCESS = "Beamwright", "in-process"
+OTHERS = ("llama.cpp", "OpenVINO GenAI", "vLLM", "CTranslate2", "transformers")
+FOLDER = RESULTS / "serving"
+_PLAIN = [each for each in WORKLOADS if each.beam_width == 1]
+_STREAMED = WORKLOADS[:2]
 _WARM_UP_TOKENS = 3
-_SETTLE_SECONDS = 0.25
-"""An engine's threads spin for a while after its turn."""
+
+Figures = dict[str, Any]
+"""Median seconds by workload, and "peaks": bytes by process."""
 
 
-@dataclass(frozen=True)
-class Round:
-    """In seconds. The latencies are those of the median request."""
-
-    served: float
-    first_token: float
-    between_tokens: float
-    in_process: float
-    peers: dict[str, float]
+def rounds(run: Callable[[Workload], Any], workload: Workload, repeats: int) -> list[Any]:
+    run(replace(workload, new_tokens=min(workload.new_tokens, _WARM_UP_TOKENS)))
+    # A lone request is short, and so varies more.
+    return [
+        run(workload)
+        for _ in range(repeats * (3 if workload.requests * workload.beam_width == 1 else 1))
+    ]
 
 
-Rounds = dict[Workload, list[Round]]
+def medians(
+    run: Callable[[Workload], float], workloads: Sequence[Workload], repeats: int
+) -> Figures:
+    return {each.name: median(rounds(run, each, repeats)) for each in workloads}
 
 
-def whole_words() -> list[str]:
-    """Texts of one token each, wherever they stand, so that a prompt's length is known."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    texts = [tokenizer.decode([token]) for token in range(len(tokenizer))]
-    words = [text for text in texts if text[0] == " " and text[1:].isalpha() and text.isascii()]
-    encoded = tokenizer(words).input_ids
-    return [word for word, tokens in zip(words, encoded, strict=True) if len(tokens) == 1]
+async def served(url: str, is_streamed: bool, workload: Workload) -> tuple[float, float, float]:
+    """Seconds in all, and the median request's to its first token and between its tokens."""
+    fields, prompts = workload.fields | {"exclude_input_in_output": True}, random_texts(workload)
 
+    async def request(prompt: str) -> tuple[float, float, int]:
+        if is_streamed:
+            stream = client.stream(prompt, **fields)
+            pieces, first = [await anext(stream)], time.monotonic()
+            pieces += [piece async for piece in stream]
+        else:
+            pieces, first = [await client.generate(prompt, **fields)], time.monotonic()
+        workload.check_prompt(pieces[0].num_input_tokens)
+        length = sum(len(piece.token_ids) for piece in pieces)
+        return first - start, (time.monotonic() - first) / max(length - 1, 1), length
 
-async def request(client: AsyncClient, workload: Workload, prompt: str) -> tuple[float, float, int]:
-    """When the first and the last tokens came, and how many there were. Beams are not streamed."""
-    fields = workload.fields | {"exclude_input_in_output": True}
-    if workload.beam_width > 1:
-        pieces = [await client.generate(prompt, return_perf_metrics=True, **fields)]
-        first = pieces[0].tensors["first_token_time_ns"].item() / 1e9
-    else:
-        stream = client.stream(prompt, **fields)
-        pieces = [await anext(stream)]
-        first = time.monotonic()
-        pieces += [piece async for piece in stream]
-    if pieces[0].num_input_tokens != PROMPT_LENGTH:
-        raise RuntimeError(f"A prompt came to {pieces[0].num_input_tokens} tokens.")
-    return first, time.monotonic(), sum(len(piece.token_ids) for piece in pieces)
-
-
-@dataclass(frozen=True)
-class Contest:
-    """The engines take turns, so that a drift of the machine meets them all."""
-
-    client: AsyncClient
-    llm: LLM
-    peers: list[Peer]
-    words: list[str]
-
-    async def run(self, repeats: int) -> Rounds:
-        rounds = {}
-        async with self.client:
-            for workload in WORKLOADS:
-                print(f"Timing {workload.name}.", file=sys.stderr)
-                await self._round(replace(workload, new_tokens=_WARM_UP_TOKENS))
-                rounds[workload] = [await self._round(workload) for _ in range(repeats)]
-        return rounds
-
-    async def _round(self, workload: Workload) -> Round:
-        prompts = random_prompts(workload.requests, PROMPT_LENGTH)
-        texts = ["".join(random.choices(self.words, k=PROMPT_LENGTH)) for _ in prompts]
-        time.sleep(_SETTLE_SECONDS)
+    async with AsyncClient(url) as client:
+        await client.generate("a", max_tokens=1)  # It connects.
         start = time.monotonic()
-        answers = await asyncio.gather(*(request(self.client, workload, text) for text in texts))
-        served = time.monotonic() - start
-        workload.check([length for _, _, length in answers])
-        generate = partial(self.llm.generate, prompts, progress=False, **workload.fields)
-        time.sleep(_SETTLE_SECONDS)
-        in_process, peers = seconds(generate), {}
-        for peer in self.peers:
-            time.sleep(_SETTLE_SECONDS)
-            peers[peer.name] = peer.seconds_for(workload)
-        return Round(
-            served=served,
-            first_token=median(first - start for first, _, _ in answers),
-            between_tokens=median((last - first) / (length - 1) for first, last, length in answers),
-            in_process=in_process,
-            peers=peers,
-        )
+        firsts, gaps, lengths = zip(*await asyncio.gather(*map(request, prompts)), strict=True)
+        elapsed = time.monotonic() - start
+    workload.check(list(lengths))
+    return elapsed, median(firsts), median(gaps)
+
+
+def through_triton(bits: int, workloads: Sequence[Workload], repeats: int) -> Figures:
+    settings = SETTINGS | {"quantization": QUANTIZATIONS[bits]}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    with running_server(*flags) as server:
+
+        def run(is_streamed: bool, workload: Workload) -> tuple[float, float, float]:
+            return asyncio.run(served(server.grpc_url, is_streamed, workload))
+
+        figures = medians(lambda each: run(False, each)[0], workloads, repeats)
+        for each in _STREAMED:
+            columns = zip(*rounds(partial(run, True), each, repeats), strict=True)
+            figures[f"{each.name}, streamed"] = list(map(median, columns))
+        return figures | {"peaks": server_peaks(server)}
+
+
+def in_process(bits: int, repeats: int) -> Figures:
+    from beamwright import LLM
+
+    def run(workload: Workload) -> float:
+        prompts = random_prompts(workload.requests, workload.prompt_length)
+        return seconds(partial(llm.generate, prompts, progress=False, **workload.fields))
+
+    with LLM(**SETTINGS, quantization=QUANTIZATIONS[bits]) as llm:
+        return medians(run, _STREAMED, repeats)
 
 
 def server_peaks(server: Server) -> dict[str, int]:
@@ -127,56 +126,104 @@ def server_peaks(server: Server) -> dict[str, int]:
     return dict(sorted(peaks.items(), key=lambda item: -item[1]))
 
 
-def rates_table(rounds: Rounds) -> Table:
-    names, rows = list(next(iter(rounds.values()))[0].peers), []
-    for workload, runs in rounds.items():
-        ours = workload.tokens / median(run.served for run in runs)
-        theirs = [workload.tokens / median(run.peers[name] for run in runs) for name in names]
-        rows.append([workload.name, ours, *theirs, *(times(ours / rate) for rate in theirs)])
-    ratios = [f"Against {name}" for name in names]
-    return Table("Tokens a second", ["Workload", "Beamwright", *names, *ratios], rows)
+def contenders(
+    bits: int, arguments: argparse.Namespace
+) -> Iterator[tuple[str, Callable[[], Figures]]]:
+    """Beams are compared at 16 bits, and only with the libraries."""
+    workloads, repeats = WORKLOADS if bits == 16 else _PLAIN, arguments.repeats
+
+    def other(name: str, start: Callable[[], Any], own: Sequence[Workload]) -> Any:
+        def run() -> Figures:
+            with start() as engine:
+                return medians(engine.seconds_for, own, repeats) | {
+                    "peaks": {name: engine.peak_bytes()}
+                }
+
+        return name, run
+
+    def library(name: str, environment: Path) -> Any:
+        python = environment.absolute() / "bin" / "python"
+        return other(name, lambda: closing(Peer(python, name, bits)), workloads)
+
+    yield OURS, partial(through_triton, bits, workloads, repeats)
+    yield IN_PROCESS, partial(run_alone, in_process, bits, repeats)
+    if arguments.llama_cpp:
+        yield other("llama.cpp", partial(llama_server, LlamaCpp(arguments.llama_cpp), bits), _PLAIN)
+    if arguments.peers:
+        yield library("OpenVINO GenAI", arguments.peers)
+    if bits == 16:
+        if arguments.vllm:
+            yield other("vLLM", partial(vllm_server, arguments.vllm.absolute()), _PLAIN)
+        if arguments.peers:
+            yield library("CTranslate2", arguments.peers)
+        yield library("transformers", Path(sys.prefix))
 
 
-def latency_table(rounds: Rounds) -> Table:
-    columns = ["First token, ms", "Between tokens, ms", "In-process, tokens/s", "Triton's cost"]
+def _path(name: str, bits: int) -> Path:
+    return FOLDER / f"{name} at {bits}.json"
+
+
+def _kept(name: str, bits: int) -> Figures:
+    return json.loads(_path(name, bits).read_text()) if _path(name, bits).exists() else {}
+
+
+def rates_table() -> Table:
+    names = [name for name in OTHERS if any(_kept(name, bits) for bits in QUANTIZATIONS)]
     rows = []
-    for workload, runs in rounds.items():
-        in_process = median(run.in_process for run in runs)
-        rows.append(
-            [
-                workload.name,
-                median(run.first_token for run in runs) * 1000,
-                median(run.between_tokens for run in runs) * 1000,
-                workload.tokens / in_process,
-                f"{1 - in_process / median(run.served for run in runs):.1%}",
-            ]
-        )
-    return Table("Latency through Triton, and what its layer costs", ["Workload", *columns], rows)
+    for workload, bits in ((each, bits) for each in WORKLOADS for bits in QUANTIZATIONS):
+        spent = [_kept(name, bits).get(workload.name) for name in (OURS, *names)]
+        if spent[0]:
+            rates = [workload.tokens / each if each else "" for each in spent]
+            ratio = times(min(theirs) / spent[0]) if (theirs := [*filter(None, spent[1:])]) else ""
+            rows.append([f"{workload.name}, {bits} bits", *rates, ratio])
+    return Table("Tokens a second", ["Workload", OURS, *names, "Against the fastest"], rows)
+
+
+def streaming_table() -> Table:
+    rows = []
+    for workload, bits in ((each, bits) for each in _STREAMED for bits in QUANTIZATIONS):
+        if (ours := _kept(OURS, bits)) and (alone := _kept(IN_PROCESS, bits).get(workload.name)):
+            streamed, first, gap = ours[f"{workload.name}, streamed"]
+            costs = (f"{1 - alone / each:.1%}" for each in (ours[workload.name], streamed))
+            rates = workload.tokens / alone, workload.tokens / streamed
+            rows.append([f"{workload.name}, {bits} bits", *rates, *costs, 1000 * first, 1000 * gap])
+    columns = ["In-process, tokens/s", "Streamed, tokens/s", "Triton's cost", "Its cost, streamed"]
+    columns += ["First token, ms", "Between tokens, ms"]
+    return Table("What Triton and streaming cost", ["Workload", *columns], rows)
+
+
+def memory_table() -> Table:
+    peaks = [
+        {
+            key: size
+            for name in (OURS, *OTHERS)
+            for key, size in _kept(name, bits).get("peaks", {}).items()
+        }
+        for bits in QUANTIZATIONS
+    ]
+    names = dict.fromkeys(name for own in peaks for name in own)
+    rows = [[name, *(own[name] // 10**6 if name in own else "" for own in peaks)] for name in names]
+    return Table(
+        "Peak resident memory, MB", ["Process", *(f"{b} bits" for b in QUANTIZATIONS)], rows
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.bench.serving", description=__doc__)
-    parser.add_argument("--peers", type=Path, help="an environment that has the other engines")
+    parser.add_argument("--peers", type=Path, help="an environment with OpenVINO and CTranslate2")
+    parser.add_argument("--vllm", type=Path, help="an environment with vLLM's CPU build")
+    parser.add_argument("--llama-cpp", type=Path, help="its folder, built into build/bin")
+    parser.add_argument("--bits", type=int, nargs="+", choices=QUANTIZATIONS, default=QUANTIZATIONS)
+    parser.add_argument("--engines", nargs="*", choices=(OURS, IN_PROCESS, *OTHERS))
     parser.add_argument("--repeats", type=int, default=3, help="rounds to take the median of")
     arguments = parser.parse_args()
-    pythons = {"transformers": Path(sys.executable)}
-    if arguments.peers:
-        pythons = dict.fromkeys(LOADERS, arguments.peers.absolute() / "bin" / "python") | pythons
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-    with ExitStack() as stack:
-        peers = [stack.enter_context(closing(Peer(path, name))) for name, path in pythons.items()]
-        server = stack.enter_context(running_server(*flags))
-        llm = stack.enter_context(LLM(**SETTINGS))
-        contest = Contest(AsyncClient(server.grpc_url), llm, peers, whole_words())
-        rounds = asyncio.run(contest.run(arguments.repeats))
-        peaks = server_peaks(server) | {peer.name: peak_bytes(peer.process.pid) for peer in peers}
-    memory = [[name, size // 10**6] for name, size in peaks.items()]
-    report(
-        "serving",
-        rates_table(rounds),
-        latency_table(rounds),
-        Table("Peak resident memory", ["Process", "MB"], memory),
-    )
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for bits in arguments.bits:
+        for name, run in contenders(bits, arguments):
+            if arguments.engines is None or name in arguments.engines:
+                print(f"Timing {name} at {bits} bits.", file=sys.stderr)
+                _path(name, bits).write_text(json.dumps(run()))
+    report("serving", rates_table(), streaming_table(), memory_table())
 
 
 if __name__ == "__main__":
