@@ -71,7 +71,6 @@ def auto_round(kind: str, is_symmetric: bool, model: str, folder: Path) -> dict[
 TOOLS: dict[str, Callable[[str, Path], dict[str, Any]]] = {
     "W8A8": partial(llm_compressor, "W8A8"),
     "W4A16_ASYM": partial(llm_compressor, "W4A16_ASYM"),
-    "FP8_DYNAMIC": partial(llm_compressor, "FP8_DYNAMIC"),
     "FP8_BLOCK": partial(llm_compressor, "FP8_BLOCK"),
     "GPTQ": partial(auto_round, "auto_gptq", True),
     "AWQ": partial(auto_round, "auto_awq", False),

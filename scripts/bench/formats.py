@@ -29,7 +29,6 @@ from scripts.bench.workloads import WORKLOADS
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FOLDER = RESULTS / "formats"
 WINDOWS, LENGTH = 8, 512
-PARTS = ("quality", "speed")
 
 
 class Format(NamedTuple):
@@ -49,10 +48,10 @@ FORMATS = {
     "int8_cache": Format("`--kv-cache-dtype int8`", {"kv_cache_dtype": "int8"}),
     "int8": Format("`--quantization int8`", {"quantization": "int8"}),
     "int4": Format("`--quantization int4`", {"quantization": "int4"}),
-    **{kind: _gguf(kind) for kind in ("Q8_0", "Q4_K_M", "Q4_0")},
+    **{kind: _gguf(kind) for kind in ("Q8_0", "Q4_0")},
     **{
         name: Format(f"compressed-tensors {name}", is_from_tool=True)
-        for name in ("W8A8", "FP8_DYNAMIC", "FP8_BLOCK", "W4A16_ASYM")
+        for name in ("W8A8", "FP8_BLOCK", "W4A16_ASYM")
     },
     **{name: Format(name, is_from_tool=True) for name in ("GPTQ", "AWQ")},
 }
@@ -60,7 +59,7 @@ FORMATS = {
 
 def text_file() -> Path:
     """Python's language reference, as every Python has it."""
-    (path := FOLDER / "text.txt").write_text(" ".join(" ".join(topics.values()).split())[:60_000])
+    (path := FOLDER / "text.txt").write_text(" ".join(" ".join(topics.values()).split())[:30_000])
     return path
 
 
@@ -88,17 +87,16 @@ def _scored(logits: Any) -> Any:
     return logits[LENGTH // 2 : -1].log_softmax(-1)
 
 
-def measure_quality(settings: dict[str, str]) -> dict[str, float]:
+def measure_quality(batch: Any) -> dict[str, float]:
     from beamwright.kernels.cpu.native.huge_pages import WEIGHT_PAGES
-    from tests.support.paged import load_runner, paged_logits
+    from tests.support.paged import paged_logits
 
-    exact, total = exact_log_probs(), 0.0
-    runner = load_runner(**{"dtype": "auto", "kernels": "auto", **settings})
-    others = {id(each): getattr(each, "weight", each) for each in runner.model._module.parameters()}
-    held = WEIGHT_PAGES.allocated + sum(each.nbytes for each in others.values())
-    if (path := Path(settings["model"], DEQUANTIZED)).exists():
+    runner, total = batch.runner, 0.0
+    others = (getattr(each, "weight", each) for each in runner.model._module.parameters())
+    held = WEIGHT_PAGES.allocated + sum(each.nbytes for each in others)
+    if (path := Path(runner.model.config.model, DEQUANTIZED)).exists():
         _check_reader(runner, path)
-    for tokens, wanted in zip(windows(), exact, strict=True):
+    for tokens, wanted in zip(windows(), exact_log_probs(), strict=True):
         found = _scored(paged_logits(runner, [tokens], chunks=[LENGTH])[0])
         total += float((wanted.exp() * (wanted - found)).sum(1).mean())
     return {"held": held, "divergence": total / WINDOWS}
@@ -114,7 +112,7 @@ def _check_reader(runner: Any, path: Path) -> None:
         torch.testing.assert_close(found.float(), wanted.float(), rtol=2**-7, atol=1e-6)
 
 
-def measure_speed(settings: dict[str, str]) -> dict[str, float]:
+def measure_engine(settings: dict[str, str]) -> dict[str, float]:
     from beamwright import LLM
 
     def run(workload: Any) -> None:
@@ -126,6 +124,7 @@ def measure_speed(settings: dict[str, str]) -> dict[str, float]:
         return {
             "single": single.tokens / median_seconds(partial(run, single)),
             "batch": batch.tokens / seconds(partial(run, batch)),
+            **llm.engine.control(measure_quality).result(),
         }
 
 
@@ -141,13 +140,10 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
         if not (FOLDER / name / DEQUANTIZED).exists():
             subprocess.run([*tool, MODEL, FOLDER, name], cwd=ROOT, check=True, stdout=sys.stderr)
         figures["stored"] = sum(f.stat().st_size for f in (FOLDER / name).glob("*.safetensors"))
-    if arguments.only != "speed":
-        figures |= measure_quality(settings)
-        if own.gguf_type:
-            sample = text_file(), WINDOWS, LENGTH
-            figures["theirs"] = arguments.llama_cpp.divergence(MODEL, own.gguf_type, *sample)
-    if arguments.only != "quality":
-        figures |= measure_speed(settings)
+    if own.gguf_type and "theirs" not in figures:
+        sample = text_file(), WINDOWS, LENGTH
+        figures["theirs"] = arguments.llama_cpp.divergence(MODEL, own.gguf_type, *sample)
+    figures |= measure_engine(settings)
     (FOLDER / f"{name}.json").write_text(json.dumps(figures))
 
 
@@ -178,7 +174,6 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(FORMATS)}")
     parser.add_argument("--llama-cpp", type=lambda path: LlamaCpp(Path(path)), help="its folder")
     parser.add_argument("--tools", type=Path, help="an environment with the formats' own tools")
-    parser.add_argument("--only", choices=PARTS)
     arguments = parser.parse_args()
     possible = [
         name

@@ -71,7 +71,9 @@ def llama_server(build: LlamaCpp, bits: int) -> Iterator[OtherServer]:
 
 @contextmanager
 def vllm_server(environment: Path) -> Iterator[OtherServer]:
-    command = [environment / "bin" / "vllm", "serve", MODEL, "--dtype=bfloat16"]
+    # Its `vllm` command looks for a distribution of that name, which the CPU build is not.
+    program = environment / "bin" / "python", "-m", "vllm.entrypoints.openai.api_server"
+    command = [*program, f"--model={MODEL}", "--dtype=bfloat16"]
     settings = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CPU_KVCACHE_SPACE": "1",

@@ -35,7 +35,7 @@ def paged_attention(
     window = min(window or NO_WINDOW, NO_WINDOW)
     starts, lengths, tables = dense(batch.query_starts, batch.context_lengths, batch.block_tables)
     output = query.new_empty(tokens, heads, value_dim)
-    for plan in plan_launches(query, kv_heads, batch, window):
+    for plan in plan_launches(query, kv_heads, batch, window, key_cache.dtype == torch.int8):
         places = len(lengths) * plan.decode_tokens if plan.is_decode else tokens
         partial_shape = (places * heads if plan.splits > 1 else 0, plan.splits)
         partials = query.new_empty(*partial_shape, value_dim, dtype=torch.float32)

@@ -45,7 +45,7 @@ class AttentionLaunch:
 
 
 def plan_launches(
-    query: Tensor, kv_heads: int, batch: AttentionBatch, window: int
+    query: Tensor, kv_heads: int, batch: AttentionBatch, window: int, is_int8: bool = False
 ) -> Iterator[AttentionLaunch]:
     """Prompt chunks, then the sequences that decode, whose splits a chunk so does not limit.
 
@@ -57,6 +57,10 @@ def plan_launches(
     if padded_dim > head_dim > 256:
         padded_dim, tail_dim = padded_dim // 2, padded(head_dim - padded_dim // 2)
     prompt_tile, decode_tile = _tiles(query.dtype, padded_dim + tail_dim, group)
+    if is_int8:  # Widened keys and values take the registers of half the rows.
+        prompt_tile = prompt_tile._replace(
+            rows=max(prompt_tile.rows // 2, LEAST_TILE), num_stages=min(prompt_tile.num_stages, 3)
+        )
     decode_tokens = min(decode_tile.rows // group, batch.max_query_length)
     longest = min(batch.max_context_length, window + batch.max_query_length)
 
