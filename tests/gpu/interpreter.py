@@ -21,6 +21,7 @@ def pytest_configure(config):
     patches = pytest.MonkeyPatch()
     config.add_cleanup(patches.undo)
     _give_bfloat16_its_arithmetic(patches)
+    _round_to_fp8_as_a_card_does(patches)
     _patch_language_once_a_launch(patches)
 
 
@@ -34,9 +35,6 @@ def _give_bfloat16_its_arithmetic(patches):
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     def cast(builder, source, target):
-        if target.scalar == tl.float8e4nv:  # Its own rounding loses the carry into the exponent.
-            rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)
-            return TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
         if target.scalar != tl.bfloat16:
             return plain_cast(builder, widen(source), target)
         rounded = torch.tensor(widen(source).data).bfloat16()
@@ -47,6 +45,19 @@ def _give_bfloat16_its_arithmetic(patches):
 
     patches.setattr(InterpreterBuilder, "cast_impl", cast)
     patches.setattr(InterpreterBuilder, "create_dot", dot)
+
+
+def _round_to_fp8_as_a_card_does(patches):
+    """The interpreter's rounding loses a carry into the exponent."""
+    plain = InterpreterBuilder.create_fp_to_fp
+
+    def convert(builder, source, target, rounding):
+        if target.scalar != tl.float8e4nv:
+            return plain(builder, source, target, rounding)
+        rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)
+        return TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    patches.setattr(InterpreterBuilder, "create_fp_to_fp", convert)
 
 
 def _patch_language_once_a_launch(patches):
