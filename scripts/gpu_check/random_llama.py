@@ -97,4 +97,4 @@ def _random_model(
             for part in module.modules():
                 for name, weight in list(part.named_parameters(recurse=False)):
                     setattr(part, name, weight)
-    return LoadedModel(module)
+    return LoadedModel(module.to(device))
