@@ -13,7 +13,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
-.PHONY: templates frameworks load
+.PHONY: bench-formats templates frameworks load
 
 install: .venv/.installed
 
@@ -33,9 +33,12 @@ lint: install
 bench: install
 	$(BIN)/python -m scripts.bench $(ARGS)
 
-bench-peers: install .venv-peers/.installed
-	$(BIN)/python -m scripts.bench.serving --peers .venv-peers $(ARGS)
+bench-peers: install .venv-peers/.installed .venv-vllm/.installed
+	$(BIN)/python -m scripts.bench.serving --peers .venv-peers --vllm .venv-vllm $(ARGS)
 	$(BIN)/python -m scripts.bench.seq2seq --peers .venv-peers
+
+bench-formats: install .venv-formats/.installed
+	$(BIN)/python -m scripts.bench.formats --tools .venv-formats $(ARGS)
 
 # Installs nothing, so that it runs offline on a machine that has its own torch.
 gpu-check:
@@ -68,6 +71,17 @@ frameworks load: %: install .venv-%/.installed
 	$(new_environment)
 	$(@D)/bin/pip install --requirement $<
 	$(@D)/bin/pip uninstall --yes torchvision nncf openvino-telemetry
+	@touch $@
+
+.venv-vllm/.installed: scripts/bench/vllm-requirements.txt
+	$(new_environment)
+	$(@D)/bin/pip install --requirement $<
+	$(@D)/bin/pip uninstall --yes torchvision torchaudio torchcodec
+	@touch $@
+
+.venv-formats/.installed: scripts/bench/formats-requirements.txt
+	$(new_environment)
+	$(@D)/bin/pip install --requirement $<
 	@touch $@
 
 .venv-frameworks/.installed .venv-load/.installed: .venv-%/.installed: scripts/clients/%-requirements.txt

@@ -115,7 +115,11 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
     defaults = EngineConfig()
     group = parser.add_argument_group("model and engine")
     for flag, options, text in (
-        ("model", {"type": _not_blank, "metavar": "NAME"}, "a hub name or a folder"),
+        (
+            "model",
+            {"type": _not_blank, "metavar": "NAME"},
+            "a hub name, a folder, or a GGUF file: a path or repo:file",
+        ),
         ("dtype", {"choices": DTYPES}, "of the weights and the cache"),
         ("quantization", {"choices": QUANTIZATIONS}, "quantize the weights while they load"),
         ("kv_cache_dtype", {"choices": KV_CACHE_DTYPES}, "int8 halves a 16-bit cache"),
@@ -205,10 +209,10 @@ def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> 
     """Hub names stay as they are."""
 
     def renamed(source: str) -> str:
-        if os.path.isdir(source):
+        if os.path.exists(source):
             return rename(source)
         if source.startswith("."):  # No hub name does, and it would mean nothing elsewhere.
-            raise ConfigError(f"There is no folder {source}.")
+            raise ConfigError(f"There is no folder {source}, and no such file.")
         return source
 
     return replace(
