@@ -13,7 +13,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
-.PHONY: bench-formats templates frameworks load
+.PHONY: bench-vllm bench-formats templates frameworks load
 
 install: .venv/.installed
 
@@ -33,9 +33,12 @@ lint: install
 bench: install
 	$(BIN)/python -m scripts.bench $(ARGS)
 
-bench-peers: install .venv-peers/.installed .venv-vllm/.installed
-	$(BIN)/python -m scripts.bench.serving --peers .venv-peers --vllm .venv-vllm $(ARGS)
+bench-peers: install .venv-peers/.installed
+	$(BIN)/python -m scripts.bench.serving --peers .venv-peers $(ARGS)
 	$(BIN)/python -m scripts.bench.seq2seq --peers .venv-peers
+
+bench-vllm: install .venv-vllm/.installed
+	$(BIN)/python -m scripts.bench.serving --vllm .venv-vllm --bits 16 --engines Beamwright vLLM
 
 bench-formats: install .venv-formats/.installed
 	$(BIN)/python -m scripts.bench.formats --tools .venv-formats $(ARGS)

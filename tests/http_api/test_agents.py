@@ -107,6 +107,21 @@ def test_a_loop_on_messages(message, claude):
     assert count.input_tokens == second.usage.input_tokens + second.usage.cache_read_input_tokens
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdks_own_loop_on_messages(claude, stream):
+    asked = []
+
+    @anthropic.beta_tool
+    def get_weather(city: Literal["Paris", "Tokyo"]) -> str:
+        """The weather in a city."""
+        asked.append({"city": city})
+        return "Warm."
+
+    options = {"model": NAME, "max_tokens": 99, "messages": ASK, "stream": stream}
+    final = claude.beta.messages.tool_runner(tools=[get_weather], **options).until_done()
+    assert final.content[-1].text == SAID and len(asked) == 1 and asked[0] in CITIES
+
+
 def test_structured_answers(agent_sdk, claude):
     answers = [
         agent_sdk.responses.parse(model=NAME, input=ASK, text_format=Verdict).output_parsed,
@@ -145,6 +160,8 @@ def test_stored_responses(agent_sdk):
         agent_sdk.responses.create(model=NAME, input="a", store=s) for s in (True, False)
     )
     assert agent_sdk.responses.retrieve(kept.id) == kept
+    with pytest.raises(openai.BadRequestError, match="stream is not supported"):
+        agent_sdk.responses.retrieve(kept.id, stream=True)
     agent_sdk.responses.delete(kept.id)
     for gone in (kept, unkept):
         with pytest.raises(openai.NotFoundError, match="no stored response"):

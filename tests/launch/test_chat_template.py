@@ -16,6 +16,7 @@ TEMPLATE = (
         TEMPLATE.encode(),
         (TEMPLATE + " \n\n").replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps({"chat_template": TEMPLATE}).encode(),
+        json.dumps(TEMPLATE).encode(),
     ],
 )
 def test_a_file_as_editors_save_it_is_read(tmp_path, saved):
@@ -30,6 +31,7 @@ def test_a_file_as_editors_save_it_is_read(tmp_path, saved):
         (TEMPLATE.encode("cp1252"), "not UTF-8"),
         (TEMPLATE[:-12].encode(), "line 2"),
         (b"", "never reads messages"),
+        (json.dumps({"chat_template": [{"template": TEMPLATE}]}).encode(), "no single text"),
         (None, "cannot be read"),
     ],
 )

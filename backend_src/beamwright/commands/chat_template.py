@@ -23,8 +23,15 @@ def read_chat_template(path: str) -> str:
         raise ConfigError(f"--chat-template {path} is not UTF-8. Save it as UTF-8.") from None
     if len(text) > _MOST_CHARACTERS:
         raise ConfigError(f"--chat-template {path} has more than {_MOST_CHARACTERS} characters.")
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        text = str(json.loads(text)["chat_template"])
+    with suppress(json.JSONDecodeError, RecursionError):
+        match json.loads(text):
+            case str(inner) | {"chat_template": str(inner)}:
+                text = inner
+            case _:
+                raise ConfigError(
+                    f"--chat-template {path} is JSON, but has no single text under chat_template. "
+                    "Save the one template that you want as a file of its own."
+                )
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     try:
         # transformers adds the tag `generation`, which is a block like `with`.

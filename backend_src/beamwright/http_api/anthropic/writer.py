@@ -93,7 +93,10 @@ def error_body(error: ApiError) -> JsonObject:
     # Anthropic's clients know an overlong prompt by these words.
     message = f"prompt is too long: {error}" if error.code == CONTEXT_EXCEEDED else str(error)
     kind = _ERROR_TYPES.get(error.status, fallback)
-    return {"type": "error", "error": {"type": kind, "message": message, "code": error.code}}
+    described: JsonObject = {"type": kind, "message": message, "code": error.code}
+    if error.param == "thread":  # Told so, the SDK's tool runner sends the whole history instead.
+        described["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": described}
 
 
 def _block(event: Event, text: str) -> JsonObject:

@@ -119,6 +119,11 @@ class PreparedChat:
 
     def _set_guide(self) -> None:
         keywords, template = self._keywords, self._template
+        if self._tools and self._has_own_guide:
+            raise InvalidRequestError(
+                "tools need a grammar for their calls, so tool_choice must be none with a guide "
+                "of your own. For a structured answer beside tools, use response_format."
+            )
         if self._tools:
             keywords.set_from(
                 "tool_choice", **grammar.guide_fields(self._calls_format(self._tools))

@@ -11,12 +11,16 @@ from beamwright.http_api.openai import schemas
 
 def conversation_of(body: schemas.ChatBody) -> chat.Conversation:
     variables = Keywords(body.chat_template_kwargs)
-    variables.set_from("reasoning_effort", reasoning_effort=body.reasoning_effort)
+    is_off = body.reasoning_effort == "none"
+    variables.set_from(
+        "reasoning_effort", reasoning_effort=None if is_off else body.reasoning_effort
+    )
     return replace(
         prompt_conversation(body),
         choice=_choice(body),
         answer_format=answer_format(body.response_format),
         variables=variables,
+        thinks=False if is_off else None,
     )
 
 

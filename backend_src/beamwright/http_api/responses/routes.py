@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.chat.planning import plan_one_reply
+from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.generation.response import json_bytes
 from beamwright.http_api.responses.conversation import conversation_of
@@ -27,6 +28,9 @@ async def _create(request: Request) -> Response:
 
 @router.get("/{response_id}")
 async def _retrieve(response_id: str, request: Request) -> Response:
+    for name, value in request.query_params.items():
+        if (name, value) != ("stream", "false"):
+            raise ApiError(400, f"{name[:64]} is not supported: a stored response comes whole.")
     document = request.app.state.responses.get(response_id)
     return Response(json_bytes(document), media_type="application/json")
 
