@@ -48,7 +48,7 @@ def load_openvino(bits: int = 16) -> Generate:
     import openvino_genai as genai
 
     task = "--task=text-generation-with-past", "--weight-format=fp16"
-    folder = _converted("openvino", "optimum-cli", "export", "openvino", *task, f"--model={MODEL}")
+    folder = converted("openvino", "optimum-cli", "export", "openvino", *task, f"--model={MODEL}")
     if bits < 16:
         from scripts.bench.openvino_weights import compressed
 
@@ -84,7 +84,7 @@ def load_ctranslate2() -> Generate:
     import ctranslate2
 
     converter = "ct2-transformers-converter", f"--model={MODEL}", "--output_dir"
-    folder = _converted("ctranslate2", *converter)
+    folder = converted("ctranslate2", *converter)
     vocabulary = json.loads((folder / "vocabulary.json").read_text())
     cores = len(os.sched_getaffinity(0))
     generator = ctranslate2.Generator(str(folder), compute_type="float32", intra_threads=cores)
@@ -114,7 +114,7 @@ LOADERS = {
 }
 
 
-def _converted(name: str, program: str, *arguments: str) -> Path:
+def converted(name: str, program: str, *arguments: str) -> Path:
     """The model in a peer's own format. The converter takes the folder as its last argument."""
     folder = RESULTS / name
     if not folder.exists():

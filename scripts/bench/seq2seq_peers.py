@@ -9,10 +9,11 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 from scripts.bench import seq2seq_workloads as workloads
-from scripts.bench.peers import _converted
+from scripts.bench.peers import converted
 
 Run = Callable[[], list[str]]
 _CORES = len(os.sched_getaffinity(0))
@@ -20,7 +21,7 @@ _CORES = len(os.sched_getaffinity(0))
 
 def _convert(name: str) -> Path:
     options = f"--model={workloads.MODELS[name]}", "--copy_files", "tokenizer.json", "--output_dir"
-    return _converted(f"ctranslate2-{name}", "ct2-transformers-converter", *options)
+    return converted(f"ctranslate2-{name}", "ct2-transformers-converter", *options)
 
 
 def load_translator() -> list[Run]:
@@ -68,7 +69,7 @@ def load_transcriber() -> list[Run]:
                 np.concatenate([clips[each] for each in own]),
                 language="en",
                 beam_size=workloads.BEAM_WIDTHS["transcribe"],
-                clip_timestamps=[{"start": a, "end": b} for a, b in zip(edges, edges[1:])],  # noqa: B905, RUF007
+                clip_timestamps=[{"start": a, "end": b} for a, b in pairwise(edges)],
                 batch_size=len(own),
                 max_new_tokens=workloads.MOST_TOKENS,
             )
