@@ -260,3 +260,14 @@ def test_a_damaged_checkpoint_is_refused(tiny, tmp_path, case, part, change, cau
         load_runner(folder)
     with pytest.raises(ConfigError, match="quantized already"):
         load_runner(folder, quantization="int8")
+
+
+@pytest.mark.parametrize("case", ["W8A8", "GPTQ in activation order"])
+def test_the_scheme_is_read_under_its_older_name_and_missed_without_one(tiny, tmp_path, case):
+    folder, oracle = convert(tiny(), tmp_path, *CASES[case][1])
+    text = (config := folder / "config.json").read_text()
+    config.write_text(text.replace("quantization_config", "compression_config"))
+    assert_equals_oracle(load_runner(folder), oracle, lengths=[9])
+    config.write_text(text.replace("quantization_config", "something_else"))
+    with pytest.raises(ConfigError, match=r"is quantized, but .* no quantization_config"):
+        load_runner(folder)

@@ -170,3 +170,14 @@ def test_a_bad_file_or_a_missing_library_is_explained(llama_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ConfigError, match="pip install gguf"):
         load_runner(path)
+
+
+def test_a_quantized_draft_is_taken_as_it_is(tiny, llama_file):
+    runner = load_runner(tiny(), quantization="int8", draft_model=llama_file())
+    assert weight_bytes(runner) < 0.5 * weight_bytes(load_runner(tiny()))
+
+
+def test_a_name_that_is_nearly_right_says_what_is_wanted(llama_file):
+    for name, hint in ((Path(llama_file()).parent, "Name one"), ("a/b:Q4_K_M", "repo:file.gguf")):
+        with pytest.raises(ConfigError, match=hint):
+            Tokenizer.load(str(name))

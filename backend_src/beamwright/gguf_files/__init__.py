@@ -47,6 +47,11 @@ def is_gguf(model: str) -> bool:
 
 def settings_of(model: str, revision: str | None) -> tuple[str, str | None]:
     """The name and revision under which transformers finds any model's config and tokenizer."""
+    if os.path.isdir(model) and not Path(model, "config.json").exists():
+        for file in sorted(Path(model).glob("*.gguf")):
+            raise ConfigError(f"{model} is a folder of GGUF files. Name one, such as {file}.")
+    if ":" in str(model) and not (is_gguf(model) or os.path.exists(model)):
+        raise ConfigError(f"{model} is no folder. A GGUF file on the hub is named repo:file.gguf.")
     return (str(open_gguf(model, revision).folder), None) if is_gguf(model) else (model, revision)
 
 
@@ -138,7 +143,7 @@ def _parse(file: Path) -> Any:
     try:
         reader = gguf_library().GGUFReader(file)
     except (ValueError, IndexError, KeyError) as error:
-        raise ValueError(f"it is cut short, damaged or of an unknown version ({error}).") from error
+        raise ValueError("it is cut short, damaged or of an unknown version.") from error
     if reader.byte_order != "I":
         raise ValueError("its byte order is not this machine's.")
     return reader

@@ -66,7 +66,7 @@ class PreparedModel:
         self.dtype = choose_dtype(config.dtype, self.device, model_config)
         self.kernels = load_kernels(self.device, config.kernels)
         self.has_gpu_kernels = self.device.type == "cuda" and config.kernels == "auto"
-        loaded = load_model(config, model_config, self.device, self.dtype)
+        loaded = load_model(config, model_config, self.device, self.dtype, is_draft=bool(tables))
         self._module: Any = loaded.module
         self.path: Literal["fused", "paged", "fallback"] = "paged"
         self.obstacle: str | None = None

@@ -57,7 +57,11 @@ def decoder_path(model: Any) -> str:
 
 
 def load_model(
-    config: EngineConfig, model_config: Any, device: torch.device, dtype: torch.dtype
+    config: EngineConfig,
+    model_config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    is_draft: bool = False,
 ) -> LoadedModel:
     file = open_gguf(config.model, config.revision) if is_gguf(config.model) else None
     scheme, model_config = quantization_settings(model_config), copy.deepcopy(model_config)
@@ -73,13 +77,15 @@ def load_model(
                 yield gguf.read_gguf(file, model)
                 return
             tensors = {name: each for path in files for name, each in _open(path, stack).items()}
-            yield read_quantized(tensors, scheme, _transposed(model)) if scheme else tensors
+            yield read_quantized(tensors, scheme, _transposed(model))
 
     with failures_as(f"Cannot load model {config.model}"), _environment(_WHILE_LOADING):
         if file:
             gguf.check_types(file)
         if kind and (scheme or (file and gguf.is_quantized(file))):
-            raise ValueError(f"quantization is {kind}, but its weights are quantized already.")
+            if not is_draft:
+                raise ValueError(f"quantization is {kind}, but its weights are quantized already.")
+            kind = None
         with torch.device("meta"):
             outline = auto_class_for(model_config).from_config(
                 copy.deepcopy(model_config),

@@ -21,21 +21,23 @@ _FORMATS: dict[str, Any] = {
     "gptq": gptq,
     "mxfp4": mxfp4,
 }
+_KEYS = ("quantization_config", "compression_config")
+"""The second is compressed-tensors' older name."""
 _SCALED_TYPES = ("I8", "F8_E4M3", "F8_E5M2")
+_PACKED_ENDINGS = (".qweight", ".weight_packed")
 
 
 def quantization_settings(config: Any) -> dict[str, Any] | None:
     holders = config, getattr(config, "text_config", None)
-    return next(
-        filter(None, (getattr(each, "quantization_config", None) for each in holders)), None
-    )
+    return next(filter(None, (getattr(each, key, None) for each in holders for key in _KEYS)), None)
 
 
 def forget_quantization(config: Any) -> None:
     """Or transformers would load the checkpoint with its own quantizers."""
     for each in (config, getattr(config, "text_config", None)):
-        if each is not None and hasattr(each, "quantization_config"):
-            del each.quantization_config
+        for key in _KEYS:
+            if hasattr(each, key):
+                delattr(each, key)
 
 
 def check_quantization(config: Any) -> None:
@@ -44,20 +46,22 @@ def check_quantization(config: Any) -> None:
 
 
 def read_quantized(
-    tensors: Mapping[str, Any], settings: Mapping[str, Any], transposed: set[str]
+    tensors: Mapping[str, Any], settings: Mapping[str, Any] | None, transposed: set[str]
 ) -> dict[str, Any]:
     """`tensors`, with each quantized weight's several in the place of the plain one.
 
     `transposed` has the names of the weights that the model wants as `[in, out]`.
     """
     found, others = {}, dict(tensors)
-    for stored in _format_of(settings).find(tensors.keys(), settings):
+    for stored in _format_of(settings).find(tensors.keys(), settings) if settings else ():
         parts = {key: others.pop(name) for key, name in stored.parts.items() if name in others}
         is_transposed = stored.is_transposed or any(map(stored.name.endswith, transposed))
         found[stored.name] = Deferred(partial(_read, stored, parts, is_transposed))
     for name, tensor in others.items():
-        if hasattr(tensor, "get_dtype") and tensor.get_dtype() in _SCALED_TYPES:
-            raise ValueError(f"{name} is quantized, but its checkpoint has no scale for it.")
+        is_scaled = hasattr(tensor, "get_dtype") and tensor.get_dtype() in _SCALED_TYPES
+        if (is_scaled and (settings or name.endswith("weight"))) or name.endswith(_PACKED_ENDINGS):
+            lack = "scale for it" if settings else "quantization_config"
+            raise ValueError(f"{name} is quantized, but its checkpoint has no {lack}.")
     return others | found
 
 
@@ -77,7 +81,7 @@ def _format_of(settings: Mapping[str, Any]) -> Any:
     )
     if str(method).lower() not in _FORMATS:
         raise ValueError(
-            f"its weights are quantized with {method}, but the methods served are "
+            f"its weights are quantized with {method or 'no quant_method'}, but the methods served are "
             f"{', '.join(_FORMATS)} and GGUF."
         )
     return _FORMATS[str(method).lower()]
