@@ -13,7 +13,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
-.PHONY: bench-vllm bench-formats templates frameworks load
+.PHONY: test-all bench-vllm bench-formats templates frameworks load
 
 install: .venv/.installed
 
@@ -22,6 +22,9 @@ serve: install
 
 # Two processes: most tests keep only one core busy. ARGS=-n0 runs them in one.
 test: install
+	$(BIN)/python -m pytest -n2 --dist=loadgroup -m 'not extended' $(ARGS)
+
+test-all: install
 	$(BIN)/python -m pytest -n2 --dist=loadgroup $(ARGS)
 
 lint: install

@@ -16,6 +16,7 @@ _SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server", "agent_server"}
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "extended: a sweep, a soak or a large model; in test-all")
     config.addinivalue_line("markers", "alone: the other test process waits while this one runs")
 
 

@@ -18,6 +18,7 @@ from beamwright.triton_backend.pipelines.disaggregation.peer import Peer
 from beamwright.triton_backend.repository import write_repository
 from beamwright.triton_backend.wire.arrays import stack_padded
 from tests.support.field_walk import Probe, walk_fields
+from tests.support.marks import extended
 from tests.support.openai_api import sdk_for
 from tests.support.pipelines import started_together
 from tests.support.server import HOST, free_ports, running_server, wait_until
@@ -67,7 +68,12 @@ def stop(entry_point, request_id):
 
 
 @pytest.mark.parametrize(
-    ("server", "model"), [*(("local", model) for model in ENTRY_POINTS), ("remote", ROUTER)]
+    ("server", "model"),
+    [
+        ("local", ROUTER),
+        ("remote", ROUTER),
+        *(extended("local", model) for model in ENTRY_POINTS if model != ROUTER),
+    ],
 )
 def test_every_field_works(entry, server, model):
     """Its proofs show that len_penalty, early_stopping and prompt_ignore_length change outputs."""

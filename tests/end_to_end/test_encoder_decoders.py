@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.field_proofs import PROMPT
 from tests.support.field_walk import prepare_walk, walk_fields
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 from tests.support.seq2seq import START, save_seq2seq
 from tests.support.server import running_server
@@ -28,7 +29,7 @@ def server(folder):
         yield running
 
 
-@pytest.mark.parametrize("model", ENTRY_POINTS)
+@pytest.mark.parametrize("model", [*ENTRY_POINTS[:2], *map(extended, ENTRY_POINTS[2:])])
 def test_every_field_acts(server, folder, model):
     point = EntryPoint(server, model, folder, decoder_text_input=PROMPT)
     walk_fields(point, left_out=ACT_ON_THE_ENCODER)

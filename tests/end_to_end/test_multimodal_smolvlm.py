@@ -13,6 +13,8 @@ from tests.support.server import running_server
 from tests.support.vision import VisionOracle, url_of
 from tests.support.wire import EntryPoint
 
+pytestmark = pytest.mark.extended
+
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
 MAX_TOKENS = 6

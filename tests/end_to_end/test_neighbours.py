@@ -99,6 +99,7 @@ def test_outputs_come_in_upstreams_order(gpt2):
             assert list(response) == [name for name in point.outputs if name in response]
 
 
+@pytest.mark.extended
 def test_a_small_dev_shm_refuses_only_what_cannot_fit(tmp_path):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]

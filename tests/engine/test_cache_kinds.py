@@ -10,7 +10,7 @@ from beamwright.errors import ConfigError, InvalidRequestError
 from beamwright.worker.runner import ModelRunner
 from tests.engine.test_kv_transfer import context_of, continue_from
 from tests.support.adapters import adapted_oracle
-from tests.support.cache_kinds import KINDS, save_model_of_kind
+from tests.support.cache_kinds import SOME_KINDS, save_model_of_kind
 from tests.support.engines import (
     Submission,
     assert_matches_oracle,
@@ -29,7 +29,7 @@ SAMPLED = {"temperature": 0.3, "seed": 4, "num_return_sequences": 2}
 TARGETS = ["q_proj", "q_b_proj", "in_proj", "in_proj_qkv", "qkv_proj"]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=SOME_KINDS)
 def served(request, tmp_path_factory):
     """Its draft model is the same, but for noise, so that some drafts are rejected."""
     kind, folder = request.param, tmp_path_factory.mktemp(request.param)

@@ -39,6 +39,7 @@ def test_greedy_controls_equal_transformers_alone_and_in_a_mixed_batch(llm):
         assert_matches_oracle(llm.generate(prompt, **fields), expected, fields)
 
 
+@pytest.mark.extended
 def test_beams_equal_transformers_over_the_grid(llm):
     oracle, encode = Oracle(llm.engine.config.model, remembers=True), llm.engine.tokenizer.encode
     prompt, (period,), (comma,) = encode(PROMPT), encode("."), encode(",")
@@ -57,6 +58,7 @@ def test_beams_equal_transformers_over_the_grid(llm):
         assert any(tokens_of(first) != tokens_of(second) for first, second in pairs), (one, other)
 
 
+@pytest.mark.extended
 def test_a_draft_model_changes_nothing_but_the_number_of_steps(llm):
     model = llm.engine.config.model
     if "gpt2" in model:

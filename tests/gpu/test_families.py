@@ -3,8 +3,9 @@
 import pytest
 
 from beamwright import LLM
-from tests.support.cache_kinds import KINDS, save_model_of_kind
+from tests.support.cache_kinds import KINDS, SOME_KINDS, save_model_of_kind
 from tests.support.engines import assert_matches_oracle, run_together
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 from tests.support.paged import random_sequences
 from tests.support.seq2seq import save_seq2seq
@@ -12,7 +13,7 @@ from tests.support.seq2seq import save_seq2seq
 SMALL = {"dtype": "float32", "kv_cache_tokens": 256, "max_seq_len": 64, "max_batch_size": 4}
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "t5", "bart"])
+@pytest.mark.parametrize("kind", [*SOME_KINDS, "t5", extended("bart")])
 def test_a_sequence_beside_beams_equals_transformers(card, tmp_path, kind):
     save = save_model_of_kind if kind in KINDS else save_seq2seq
     model, (long, short) = save(tmp_path, kind), random_sequences(380, (46, 3))

@@ -28,14 +28,15 @@ def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
-def refusal_of(model, card):
+def refusal_of(model, card, **settings):
     with pytest.raises(ConfigError) as caught:
-        LLM(model, device=card, **SMALL)
+        LLM(model, device=card, **SMALL, **settings)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
 
 @pytest.mark.parametrize("name", sorted(set(gpu.__all__) - {"prepare_linear", "pack_groups"}))
+@pytest.mark.extended
 def test_a_wrong_kernel_is_named(card, llama, tmp_path, monkeypatch, name):
     """One that edits in place does nothing; any other swaps its rows."""
     right = getattr(gpu, name)
@@ -48,7 +49,8 @@ def test_a_wrong_kernel_is_named(card, llama, tmp_path, monkeypatch, name):
 
     monkeypatch.setattr(gpu, name, wrong)
     is_mixer = name in ("causal_conv", "scan", "grouped_product")
-    message = refusal_of(save_shrunken_model(tmp_path, "jamba") if is_mixer else llama, card)
+    model = save_shrunken_model(tmp_path, "jamba") if is_mixer else llama
+    message = refusal_of(model, card, quantization="int8" if "quantized" in name else "none")
     assert f"kernel {name} failed" in message and "--kernels reference" in message
 
 

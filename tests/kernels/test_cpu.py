@@ -111,6 +111,7 @@ def test_a_compiled_kernel_is_read_back_from_disk():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The target is an x86 processor.")
+@pytest.mark.extended
 def test_the_kernels_pass_when_compiled_without_avx512(tmp_path):
     cases = "bfloat16 and (attention or linear) or cutoffs or key_draws or candidates"
     cases += " or (dequantized and not with and not by)"

@@ -12,12 +12,13 @@ from beamwright.kernels import reference
 from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
 from tests.support import kernel_oracles as oracle
+from tests.support.marks import extended
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 LARGE = pytest.mark.large
 
 
-@pytest.fixture(params=TOLERANCES, ids=str)
+@pytest.fixture(params=[torch.float32, torch.bfloat16, extended(torch.float16)], ids=str)
 def dtype(request):
     return request.param
 

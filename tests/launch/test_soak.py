@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
+
 from scripts.soak.__main__ import main
 from scripts.soak.usage import Usage, leaks
 
 
+@pytest.mark.extended
 def test_two_thousand_bls_streams_level_off_and_leave_nothing(capsys):
     assert main(["--mix=bls"]) == 0
     counts = re.search(r"(\d+) completed, (\d+) cancelled, (\d+) refused", capsys.readouterr().out)

@@ -1,5 +1,6 @@
 """One small model for each kind of cache."""
 
+from tests.support.marks import extended
 from tests.support.shrunken import save_shrunken_model
 
 SHORT_ROPE = 48
@@ -19,6 +20,8 @@ KINDS = {
     ),
     "fallback": ("gpt_neo", {}),
 }
+SOME_KINDS = [extended(k) if k in ("chunked", "sparse", "shared", "state") else k for k in KINDS]
+"""Each of those four is a variant of another."""
 
 
 def save_model_of_kind(folder, kind, seed=0):
