@@ -24,8 +24,9 @@ def test_gauges_follow_the_engine(all_tiny):
     call = core.start("one", request_id="watched", max_tokens=30000, stream=True)
     next(call)
     wait_until(lambda: server.metric(requests("scheduled")) == 1 and server.metric(blocks("used")))
-    levels = [server.metric(requests(kind)) for kind in ("active", "max", "context", "waiting")]
-    assert levels == [1, 256, 0, 0]
+    kinds = "active", "max", "context", "waiting"
+    # The gauges may last have been read during the prompt's step.
+    wait_until(lambda: [server.metric(requests(kind)) for kind in kinds] == [1, 256, 0, 0])
     assert server.metric(blocks("max")) * server.metric(blocks("tokens_per")) == 65536
     wait_until(lambda: 0 < server.metric(blocks("fraction")) < 1)
     core.ask(request_id="watched", stop=True)

@@ -81,7 +81,7 @@ def _format_of(settings: Mapping[str, Any]) -> Any:
     )
     if str(method).lower() not in _FORMATS:
         raise ValueError(
-            f"its weights are quantized with {method or 'no quant_method'}, but the methods served are "
-            f"{', '.join(_FORMATS)} and GGUF."
+            f"its weights are quantized with {method or 'no quant_method'}, but the methods "
+            f"served are {', '.join(_FORMATS)} and GGUF."
         )
     return _FORMATS[str(method).lower()]
