@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from beamwright.errors import ConfigError
 from beamwright.limits import MAX_DRAFT_TOKENS
@@ -14,6 +15,7 @@ QUANTIZATIONS = ("none", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "int8")
 KERNEL_CHOICES = ("auto", "reference")
 GENERATION_CONFIG_CHOICES = ("none", "auto")
+CATALOG_SCORES = ("exact", "renormalized")
 BLOCK_SIZE = 16
 """Tokens in one block of the KV cache."""
 
@@ -58,6 +60,10 @@ class EngineConfig:
     """PEFT adapters by name: a folder or a hub name each."""
     lora_cache_bytes: int = 2**30
     """Room for adapters that requests send as tensors."""
+    catalogs: Mapping[str, Any] = field(default_factory=dict)
+    """By the name that requests give: a file of items, or the items."""
+    catalog_scores: str = "exact"
+    """With "renormalized", a catalogue's probabilities are taken among the allowed tokens only."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -95,6 +101,7 @@ _CHOICES = {
     "kv_cache_dtype": KV_CACHE_DTYPES,
     "kernels": KERNEL_CHOICES,
     "generation_config": GENERATION_CONFIG_CHOICES,
+    "catalog_scores": CATALOG_SCORES,
 }
 _LEAST_VALUES = {
     "engines_per_device": 1,

@@ -121,9 +121,12 @@ _BEAMS = (
 )
 _GUIDES = (
     _row("guided_decoding_guide_type", "STRING", SCALAR, "none",
-         "`json`, `json_schema`, `regex`, `ebnf_grammar`, `structural_tag` or `choice`."),
+         "`json`, `json_schema`, `regex`, `ebnf_grammar`, `structural_tag`, `choice` or "
+         "`catalog`."),
     _row("guided_decoding_guide", "STRING", SCALAR, "none",
-         "The schema, pattern, grammar, tag or JSON list of choices."),
+         "The schema, pattern, grammar, tag, JSON list of choices, or catalogue's name."),
+    _row("exclude_choices", "INT32", LIST, "none",
+         "Indices of a choice's or a catalogue's items that may not be returned."),
     _row("complete_guide", "BOOL", SCALAR, "false",
          "Steers a `json` or `json_schema` answer to a valid end within `max_tokens`."),
     _row("guidance_start_token_id", "INT32", SCALAR, "none",

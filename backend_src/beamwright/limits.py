@@ -5,6 +5,11 @@ MAX_WORDS = 1024
 """Entries in one list of stop words, bad words, biased words or stop tokens."""
 MAX_WORD_LENGTH = 1024
 """Characters, or tokens, in one such entry or in the reasoning trigger."""
+MAX_CHOICE_BYTES = 8 * 2**20
+MAX_ITEM_TOKENS = 4096
+"""In one item of a choice or a catalogue."""
+MAX_CATALOG_TOKENS = 2**30
+MAX_EXCLUDED_CHOICES = 2**18
 MAX_TOP_LOG_PROBS = 20
 MAX_DRAFT_TOKENS = 64
 MAX_EXTRA_LOGIT_ROWS = 512

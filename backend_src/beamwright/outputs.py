@@ -29,6 +29,8 @@ class SequenceOutput:
     finish_reason: FinishReason | None = None
     stop_reason: str | None = None
     """The stop string that ended it, or the id of the stop token."""
+    choice_index: int | None = None
+    """Its item's place in a choice or a catalogue, or -1 if it is unfinished or was cut short."""
     log_probs: list[float] | None = None
     """One per generated token: the model's own, before any control."""
     cum_log_prob: float | None = None
@@ -114,6 +116,7 @@ class RequestOutput:
     settled: SettledLengths | None = None
     """In the unfinished pieces of a beam stream."""
     context_phase_params: bytes | None = None
+    catalog_version: str | None = None
 
     @property
     def text(self) -> str:

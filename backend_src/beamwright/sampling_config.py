@@ -13,7 +13,8 @@ from beamwright import limits
 from beamwright.errors import InvalidRequestError
 
 JSON_GUIDE_TYPES = ("json", "json_schema")
-GUIDE_TYPES = (*JSON_GUIDE_TYPES, "regex", "ebnf_grammar", "structural_tag", "choice")
+CHOICE_GUIDE_TYPES = ("choice", "catalog")
+GUIDE_TYPES = (*JSON_GUIDE_TYPES, "regex", "ebnf_grammar", "structural_tag", *CHOICE_GUIDE_TYPES)
 
 _refusal = InvalidRequestError.for_field
 _COUNT = checks.integer(0)
@@ -108,6 +109,7 @@ class SamplingConfig(_KnowsWhatWasGiven):
 
     guided_decoding_guide_type: str | None = _checked(checks.optional_text)
     guided_decoding_guide: str | None = _checked(checks.optional_text)
+    exclude_choices: np.ndarray | None = _checked(checks.array(np.int32, 1))
     complete_guide: bool = _checked(checks.flag, False)
     guidance_start_token_id: int | None = _checked(_COUNT)
     guidance_start_text: str | None = _checked(checks.optional_word)
@@ -209,6 +211,17 @@ class SamplingConfig(_KnowsWhatWasGiven):
     def is_guided(self) -> bool:
         return self.guided_decoding_guide_type is not None or self.has_reasoning_trigger
 
+    @property
+    def has_choices(self) -> bool:
+        return self.guided_decoding_guide_type in CHOICE_GUIDE_TYPES
+
+    @property
+    def searches_trie(self) -> bool:
+        """Whether the device can follow its beams through the trie, with no help from the host."""
+        has_words = self.stop_words or self.stop_words_list or self.has_reasoning_trigger
+        needs_host = has_words or self.min_tokens or self.logits_processors
+        return self.has_choices and self.is_beam_search and not needs_host
+
     def with_bans(self, token_words: Sequence[tuple[int, ...]]) -> Self:
         """Adds to `bad_words_list` what is not the request's, and so not under its limits."""
         twin = copy.copy(self)
@@ -259,6 +272,13 @@ class SamplingConfig(_KnowsWhatWasGiven):
             )
         if guide_type not in (None, "json") and self.guided_decoding_guide is None:
             raise InvalidRequestError(f"Guide type {guide_type} needs a guided_decoding_guide.")
+        if (count := self._length_of("exclude_choices")) and not self.has_choices:
+            raise InvalidRequestError("exclude_choices needs a guide of type choice or catalog.")
+        if count > limits.MAX_EXCLUDED_CHOICES:
+            raise InvalidRequestError(
+                f"exclude_choices has {count} entries, but the limit is "
+                f"{limits.MAX_EXCLUDED_CHOICES}."
+            )
         if self.guidance_start_token_id is not None and self.guidance_start_text is not None:
             raise InvalidRequestError(
                 "Give guidance_start_token_id or guidance_start_text, not both."

@@ -12,6 +12,7 @@ _GUIDE_TYPES = {
     "json": "json_schema",
     "regex": "regex",
     "choice": "choice",
+    "catalog": "catalog",
     "grammar": "ebnf_grammar",
     "structural_tag": "structural_tag",
     "json_object": "json_schema",
@@ -45,7 +46,7 @@ def guide_keywords(given: Mapping[str, Any]) -> dict[str, str]:
         value = {"type": "object", "additionalProperties": True}
     elif kind == "json_object":
         raise InvalidRequestError.for_field(name, value, "true or false")
-    elif kind in ("regex", "grammar") and not isinstance(value, str):
+    elif kind in ("regex", "grammar", "catalog") and not isinstance(value, str):
         raise InvalidRequestError.for_field(name, value, "a string")
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return {"guided_decoding_guide_type": _GUIDE_TYPES[kind], "guided_decoding_guide": text}

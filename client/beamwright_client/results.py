@@ -28,6 +28,8 @@ class Sequence:
     finish_reason: FinishReason | None
     stop_reason: str | None = None
     """The stop string that ended it, or the id of the stop token."""
+    choice_index: int | None = None
+    """Its item's place in a choice or a catalogue, or -1 if it is unfinished or was cut short."""
     log_probs: list[float] | None = None
     """One for each generated token among `token_ids`."""
     cum_log_prob: float | None = None
@@ -48,6 +50,7 @@ class Result:
     """From the prompt's second token on. In a stream, only the first piece has these three."""
     prompt_top_log_prob_ids: list[list[int]] | None = None
     prompt_top_log_probs: list[list[float]] | None = None
+    catalog_version: str | None = None
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
     """Every other output, by its name and in its shape on the wire."""
 
@@ -68,9 +71,11 @@ class Result:
 def read_result(response: Tensors) -> Result:
     rest = dict(response)
     sequences = _take_sequences(rest)
-    prompt = {name: rest.pop(name)[0].tolist() for name in _PROMPT_OUTPUTS if name in rest}
+    others = {name: rest.pop(name)[0].tolist() for name in _PROMPT_OUTPUTS if name in rest}
+    if "catalog_version" in rest:
+        others["catalog_version"] = rest.pop("catalog_version").item().decode()
     num_input_tokens = rest.pop("num_input_tokens").item()
-    return Result(sequences=sequences, num_input_tokens=num_input_tokens, tensors=rest, **prompt)
+    return Result(sequences=sequences, num_input_tokens=num_input_tokens, tensors=rest, **others)
 
 
 def join_results(results: list[Result]) -> Result:
@@ -111,7 +116,7 @@ def _take_sequences(tensors: Tensors) -> list[Sequence]:
     for name in ("top_log_prob_ids", "top_log_probs"):
         if name in tensors:
             columns[name] = [row.tolist() for row in _unpadded(tensors.pop(name)[0], generated)]
-    for name in ("cum_log_probs", "beam_scores"):
+    for name in ("cum_log_probs", "beam_scores", "choice_index"):
         if name in tensors:
             columns[name.removesuffix("s")] = tensors.pop(name)[0].tolist()
     if "generation_logits" in tensors:

@@ -14,6 +14,7 @@ NAMES = (
     "seq2seq",
     "scaling",
     "guided",
+    "catalogs",
     "speculation",
     "disaggregation",
     "neighbours",

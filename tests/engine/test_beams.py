@@ -7,6 +7,7 @@ from tests.support.engines import (
     assert_matches_oracle,
     assert_nothing_held,
     idle_stats,
+    preempt_at_random,
     run_together,
     tokens_of,
 )
@@ -41,17 +42,6 @@ def random_request(rng, oracle):
             "early_stopping": rng.randrange(3),
         }
     return prompt, {"max_tokens": rng.randint(6, 24), "end_id": end_id, **fields}
-
-
-def preempt_at_random(batch, rng):
-    scheduler, schedule = batch.scheduler, batch.scheduler.schedule
-
-    def preempting():
-        if scheduler.running and rng.random() < 0.15:
-            scheduler.preempt()
-        return schedule()
-
-    scheduler.schedule = preempting
 
 
 @pytest.mark.parametrize(("seed", "architecture"), [(0, "llama"), (1, "mistral"), (2, "gemma2")])

@@ -169,9 +169,9 @@ def test_a_prompt_of_another_kind_is_refused(plain_model, prompt):
 
 
 def test_prompts_times_sequences_are_limited(plain_model):
-    assert len(complete(plain_model, prompt=["a"] * limits.MAX_CHOICES).prompts) == 2048
-    for body in ({"prompt": ["a"] * 2049}, {"prompt": ["a"] * 1025, "best_of": 2}):
-        with pytest.raises(InvalidRequestError, match="the limit is 2048"):
+    assert len(complete(plain_model, prompt=["a"] * limits.MAX_CHOICES).prompts) == 4096
+    for body in ({"prompt": ["a"] * 4097}, {"prompt": ["a"] * 2049, "best_of": 2}):
+        with pytest.raises(InvalidRequestError, match="the limit is 4096"):
             complete(plain_model, **body)
 
 

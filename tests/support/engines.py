@@ -73,3 +73,14 @@ def assert_matches_oracle(output, expected, context=None):
     if output.is_beam_search:
         scores = [sequence.beam_score for sequence in output.sequences]
         assert scores == pytest.approx([score for _, score in expected], rel=2e-4), context
+
+
+def preempt_at_random(batch, rng):
+    scheduler, schedule = batch.scheduler, batch.scheduler.schedule
+
+    def preempting():
+        if scheduler.running and rng.random() < 0.15:
+            scheduler.preempt()
+        return schedule()
+
+    scheduler.schedule = preempting

@@ -7,6 +7,11 @@ from tests.support.wire import EntryPoint
 OUR_FIELDS = [
     {"beam_width": 3, "num_return_sequences": 2, "length_penalty": 2, "min_tokens": 3},
     {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[0-9]{3}"},
+    {
+        "guided_decoding_guide_type": "choice",
+        "guided_decoding_guide": '["a", "b"]',
+        "beam_width": 2,
+    },
     {"temperature": 50, "top_k": 9, "seed": 2**63, "num_return_sequences": 3},
     {
         "allowed_token_ids": list(range(50, 60)),

@@ -1,7 +1,7 @@
 """transformers' `generate`, asked in Beamwright's field names."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 from transformers import (
@@ -91,6 +91,8 @@ class Oracle:
                 "length_penalty": float(fields.pop("length_penalty", 0)),
                 "early_stopping": [False, True, "never"][fields.pop("early_stopping", 1)],
             }
+        if items := fields.pop("items", None):
+            settings["prefix_allowed_tokens_fn"] = _following(items, end_ids, skipped)
         if start:
             settings["decoder_input_ids"] = torch.tensor([start])
         assert not fields, f"The oracle would ignore {fields}"
@@ -108,6 +110,16 @@ class Oracle:
         rows = [_before_end(row[skipped:], end_ids) for row in result.sequences.tolist()]
         scores = result.sequences_scores.tolist() if width > 1 else [None]
         return list(zip(rows, scores, strict=True))
+
+
+def _following(items, end_ids, skipped):
+    allowed = defaultdict(set)
+    for item in map(tuple, items):
+        allowed[item].update(end_ids)
+        for depth, token in enumerate(item):
+            allowed[item[:depth]].add(token)
+    # transformers also asks for the beams that it has given up.
+    return lambda _, tokens: sorted(allowed[tuple(tokens[skipped:].tolist())]) or [0]
 
 
 def _before_end(tokens, end_ids):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from beamwright.engine_config import (
+    CATALOG_SCORES,
     DEFAULT_MAX_BEAM_WIDTH,
     DTYPES,
     GENERATION_CONFIG_CHOICES,
@@ -130,6 +131,11 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
             {"choices": GENERATION_CONFIG_CHOICES},
             "auto fills a request's unset fields with the model's own sampling values",
         ),
+        (
+            "catalog_scores",
+            {"choices": CATALOG_SCORES},
+            "renormalized takes probabilities among a catalogue's allowed tokens only",
+        ),
     ):
         default = getattr(defaults, flag)
         group.add_argument(
@@ -163,6 +169,14 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=PATH",
         help="a PEFT adapter, by folder or hub name; may be repeated",
+    )
+    group.add_argument(
+        "--catalog",
+        dest="catalogs",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="items for requests to search: text with one a line, .jsonl or .npy; may be repeated",
     )
     group.add_argument(
         "--logits-processor",
@@ -199,6 +213,8 @@ def engine_config_from(arguments: argparse.Namespace) -> EngineConfig:
     loras = _parse_pairs("--lora", "NAME=PATH", arguments.loras)
     # No shell expands the tilde in NAME=~/adapter after a flag.
     settings["loras"] = {name: os.path.expanduser(path) for name, path in loras.items()}
+    catalogs = _parse_pairs("--catalog", "NAME=FILE", arguments.catalogs)
+    settings["catalogs"] = {name: os.path.expanduser(path) for name, path in catalogs.items()}
     settings["logits_processors"] = _parse_pairs(
         "--logits-processor", "NAME=MODULE:ATTRIBUTE", arguments.logits_processors
     )
@@ -215,8 +231,12 @@ def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> 
             raise ConfigError(f"There is no folder {source}, and no such file.")
         return source
 
+    for name, path in config.catalogs.items():
+        if not os.path.isfile(path):
+            raise ConfigError(f"Catalogue {name} cannot be loaded: there is no file {path}.")
     return replace(
         config,
+        catalogs={name: os.path.abspath(path) for name, path in config.catalogs.items()},
         model=renamed(config.model),
         draft_model=config.draft_model and renamed(config.draft_model),
         loras={name: renamed(path) for name, path in config.loras.items()},

@@ -2,10 +2,16 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 from beamwright.constraints.automata.endings import MAX_ENDING_BYTES
+from beamwright.constraints.choices.catalogs import Catalogs, CatalogSource
+from beamwright.constraints.choices.compiler import ChoiceCompiler
+from beamwright.constraints.choices.items import ItemReader
+from beamwright.constraints.choices.matcher import ChoiceMatcher
+from beamwright.constraints.choices.trie import Choices
 from beamwright.constraints.grammars.cache import GrammarCache
 from beamwright.constraints.grammars.grammar import Grammar
 from beamwright.constraints.grammars.limits import MAX_GUIDE_BYTES
@@ -21,7 +27,17 @@ __all__ = ["Guide", "GuideCompiler", "GuideMatcher", "fill_masks"]
 
 
 class GuideCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, model_end_ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        model_end_ids: Sequence[int],
+        catalogs: Mapping[str, CatalogSource] | None = None,
+        writes_space: bool = False,
+    ) -> None:
+        """With `writes_space` the model starts every text with one, so catalogues' items do too."""
+        self.catalogs = Catalogs(ItemReader(tokenizer, vocab_size, writes_space), catalogs or {})
+        self._choices = ChoiceCompiler(tokenizer, vocab_size, self.catalogs)
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         # A finished grammar needs some token to end on, even with a model that names none.
@@ -45,11 +61,12 @@ class GuideCompiler:
         tokenizer = self._tokenizer.for_request(sampling)
         trigger = trigger_of(sampling, tokenizer, self._vocab_size)
         opener = opener_of(sampling, tokenizer, self._vocab_size)
-        kept = tokenizer.kept_ids(sampling) if sampling.guided_decoding_guide_type else frozenset()
+        has_grammar = sampling.guided_decoding_guide_type and not sampling.has_choices
+        kept = tokenizer.kept_ids(sampling) if has_grammar else frozenset()
         tokens, grammars = self._vocabulary(spells_special=bool(kept))
         barred = tokenizer.special_ids - kept if kept else ()
 
-        def guide_with(grammar: Grammar | None) -> Guide:
+        def guide_with(grammar: Grammar | None, choices: Choices | None = None) -> Guide:
             budget = room = _reasoning_budget(sampling, trigger, max_new_tokens)
             if grammar and sampling.complete_guide:
                 room = _spare_tokens(grammar, opener, trigger, max_new_tokens)
@@ -58,6 +75,8 @@ class GuideCompiler:
                 tokenizer=tokenizer,
                 barred_ids=frozenset(token for token in barred if token < self._vocab_size),
                 grammar=grammar,
+                choices=choices,
+                matcher_type=ChoiceMatcher if choices else GuideMatcher,
                 opener=opener,
                 trigger=trigger,
                 watchdog=self._watchdog,
@@ -65,10 +84,12 @@ class GuideCompiler:
                 must_complete=sampling.complete_guide,
                 max_reasoning_tokens=min(budget, room),
                 cuts_reasoning=room < budget,
-                end_ids=frozenset(end_ids or (self._closing_ids if grammar else ())),
+                end_ids=frozenset(end_ids or (self._closing_ids if grammar or choices else ())),
                 ends_early=bool(end_ids),
             )
 
+        if sampling.has_choices:
+            return self._choices.request(sampling, after_space, partial(guide_with, None))
         if sampling.guided_decoding_guide_type:
             source = (sampling.guided_decoding_guide_type, _guide_text(sampling), after_space)
             return grammars.request(source, guide_with)
@@ -79,6 +100,8 @@ class GuideCompiler:
     def close(self) -> None:
         for _, grammars in list(self._vocabularies.values()):
             grammars.close()
+        self._choices.close()
+        self.catalogs.close()
         self._watchdog.close()
 
     def _vocabulary(self, spells_special: bool) -> tuple[TokenSets, GrammarCache]:

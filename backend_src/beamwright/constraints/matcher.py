@@ -10,6 +10,7 @@ import numpy as np
 
 from beamwright.constraints.automata.automaton import MAX_BYTES
 from beamwright.constraints.automata.expressions import TooComplexError
+from beamwright.constraints.choices.trie import ROOT, Choices
 from beamwright.constraints.grammars import limits
 from beamwright.constraints.grammars.grammar import AutomatonParser, Grammar, XgrammarParser
 from beamwright.constraints.grammars.watchdog import Task, Watchdog
@@ -35,6 +36,8 @@ class Guide:
     barred_ids: frozenset[int]
     """Special tokens that `tokens` spells, but that this request's grammar may not write."""
     grammar: Grammar | None
+    choices: Choices | None
+    matcher_type: "type[GuideMatcher]"
     opener: Opener | None
     trigger: Trigger | None
     watchdog: Watchdog
@@ -50,6 +53,10 @@ class Guide:
     is_too_slow: bool = False
     seconds_spent: float = 0.0
     """By the automaton, on the latest masks."""
+
+    @property
+    def leaves_answer_free(self) -> bool:
+        return self.grammar is None and self.choices is None
 
     @cached_property
     def end_mask(self) -> np.ndarray:
@@ -94,12 +101,12 @@ class Guide:
         return AutomatonParser(grammar.automaton, grammar.endings if self.must_complete else None)
 
     def new_matcher(self) -> "GuideMatcher":
+        state = MatcherState(None, None, self.max_new_tokens)
         if self.opener:
-            return GuideMatcher(
-                self, None, _State(None, None, self.max_new_tokens, opening=_Opening())
-            )
-        reasoning = None if self.trigger is None else _Reasoning(self.max_reasoning_tokens)
-        return GuideMatcher(self, None, _State(None, reasoning, self.max_new_tokens))
+            state = state._replace(opening=_Opening())
+        elif self.trigger:
+            state = state._replace(reasoning=_Reasoning(self.max_reasoning_tokens))
+        return self.matcher_type(self, None, state)
 
 
 class _Reasoning(NamedTuple):
@@ -117,18 +124,20 @@ class _Opening(NamedTuple):
     may_be_answer: bool = True
 
 
-class _State(NamedTuple):
-    previous: "_State | None"
+class MatcherState(NamedTuple):
+    previous: "MatcherState | None"
     reasoning: _Reasoning | None
     tokens_left: int
     was_steered: bool = False
     parsed: bytes = b""
     """What the latest token gave the parser."""
     opening: _Opening | None = None
+    node: int = ROOT
+    """Where the answer stands in a trie of choices."""
 
 
 class GuideMatcher:
-    def __init__(self, guide: Guide, parser: Parser | None, state: _State) -> None:
+    def __init__(self, guide: Guide, parser: Parser | None, state: MatcherState) -> None:
         self.guide = guide
         self._parser = parser
         self._state = state
@@ -136,6 +145,21 @@ class GuideMatcher:
     @property
     def is_reasoning(self) -> bool:
         return self._state.reasoning is not None
+
+    @property
+    def choice_index(self) -> int:
+        """The item that the answer spells, or -1."""
+        return -1
+
+    @property
+    def is_whole_without_end(self) -> bool:
+        """Whether the answer is an item already, in a request that has no end token."""
+        return False
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether it is also the start of no other."""
+        return False
 
     @property
     def is_steered(self) -> bool:
@@ -170,7 +194,7 @@ class GuideMatcher:
         """Whether the token ends the sequence. In an unfinished grammar an end id is only text."""
         if token not in self.guide.end_ids or self.is_reasoning or self._must_open:
             return False
-        if self.guide.grammar is None:
+        if self.guide.leaves_answer_free:
             return True
         return self._is_completed() and (self.guide.ends_early or not self._fits(token))
 
@@ -194,7 +218,7 @@ class GuideMatcher:
         return added
 
     def fork(self) -> "GuideMatcher":
-        return GuideMatcher(self.guide, self._parser and self._parser.fork(), self._state)
+        return type(self)(self.guide, self._parser and self._parser.fork(), self._state)
 
     def rollback(self, count: int) -> None:
         state, parser_steps = self._state, 0
@@ -270,13 +294,13 @@ class GuideMatcher:
             if reasoning.free_tokens:
                 self._fill_free_mask(mask, may_end)
             add_token(mask, guide.trigger.next_token(reasoning.held))
-        elif guide.grammar is None:
+        elif guide.leaves_answer_free:
             self._fill_free_mask(mask, may_end)
         elif self._must_open:
             mask[:] = 0
             self._allow_opener(mask)
         else:
-            task = self._ask(partial(self._start_grammar_mask, mask, may_end))
+            task = self._start_answer_mask(mask, may_end)
         if guide.is_too_slow:  # Any token will do, since `accept` fails.
             mask[:] = guide.tokens.everything & ~guide.end_mask
         return task
@@ -285,6 +309,9 @@ class GuideMatcher:
         mask[:] = self.guide.tokens.everything
         if self.guide.ends_early and not may_end:
             mask &= ~self.guide.end_mask
+
+    def _start_answer_mask(self, mask: np.ndarray, may_end: bool) -> Task | None:
+        return self._ask(partial(self._start_grammar_mask, mask, may_end))
 
     def _start_grammar_mask(self, mask: np.ndarray, may_end: bool, parser: Parser) -> Task | None:
         guide = self.guide
@@ -306,7 +333,11 @@ class GuideMatcher:
         guide.tokens.keep_valid_utf8(mask, self._state.parsed[-1:])
         if guide.barred_ids:
             mask &= guide.unbarred_mask
-        if parser.is_completed():
+        self._allow_ending(mask, may_end, parser.is_completed())
+
+    def _allow_ending(self, mask: np.ndarray, may_end: bool, is_completed: bool) -> None:
+        guide = self.guide
+        if is_completed:
             if guide.ends_early:
                 mask &= ~guide.end_mask
             if (guide.ends_early and may_end) or not mask.any():
@@ -347,7 +378,7 @@ class GuideMatcher:
             and self._ask(lambda parser: parser.accept(piece, token, left))
         ):
             return None
-        self._state = _State(state, None, left, is_steered, piece)
+        self._state = MatcherState(state, None, left, is_steered, piece)
         return b"", piece
 
     def _advance_opening(
@@ -360,10 +391,12 @@ class GuideMatcher:
             return None
         if (rest := opener.rest(seen)) is not None:
             free_tokens = max(guide.max_reasoning_tokens - (guide.max_new_tokens - left), 0)
-            self._parser, self._state = None, _State(state, _Reasoning(free_tokens), left)
+            self._parser, self._state = None, MatcherState(state, _Reasoning(free_tokens), left)
             return rest, b""
         if added is None:
-            self._state = _State(state, None, left, opening=_Opening(seen, may_be_answer=False))
+            self._state = MatcherState(
+                state, None, left, opening=_Opening(seen, may_be_answer=False)
+            )
         elif opener.may_follow(seen):
             self._state = self._state._replace(opening=_Opening(seen, opening.held + added[1]))
         else:
@@ -379,14 +412,17 @@ class GuideMatcher:
         state, left, is_steered = self._state, self._state.tokens_left - 1, self.is_steered
         if rest is None:
             free_tokens = 0 if self._tries_to_end(picked) else max(reasoning.free_tokens - 1, 0)
-            self._state = _State(state, _Reasoning(free_tokens, held), left, is_steered)
+            self._state = MatcherState(state, _Reasoning(free_tokens, held), left, is_steered)
             return thought, b""
         # The model wrote this token unguided. If its rest cannot start the answer, it is dropped.
-        start = rest
-        if start and self.guide.grammar and not self._ask(lambda it: it.accept(start, None, left)):
-            start = b""
-        self._state = _State(state, None, left, is_steered, start)
+        start = rest if rest and self._may_start_with(rest, left) else b""
+        self._state = MatcherState(state, None, left, is_steered, start)
         return thought, start
+
+    def _may_start_with(self, text: bytes, tokens_left: int) -> bool:
+        if self.guide.grammar is None:
+            return True
+        return bool(self._ask(lambda parser: parser.accept(text, None, tokens_left)))
 
 
 def fill_masks(matchers: Sequence[GuideMatcher], may_end: Sequence[bool]) -> np.ndarray:

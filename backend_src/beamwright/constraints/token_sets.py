@@ -33,7 +33,7 @@ class TokenSets:
 
     def mask_of(self, token_ids: Iterable[int]) -> np.ndarray:
         bits = np.zeros(self.width * 32, np.bool_)
-        bits[list(token_ids)] = True
+        bits[token_ids if isinstance(token_ids, np.ndarray) else list(token_ids)] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
 
     def keep_valid_utf8(self, mask: np.ndarray, last_byte: bytes) -> None:

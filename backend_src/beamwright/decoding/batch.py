@@ -46,6 +46,8 @@ class Contexts:
     """The host's bound on `lengths`, which is exact for a request that does not speculate."""
     errors: dict[int, str]
     masks: Masks | None = None
+    nodes: Tensor | None = None
+    """Where each beam stands, if any searches a trie."""
 
     def of(self, places: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Their tokens, padded with anything, and their lengths as a column."""

@@ -28,14 +28,20 @@ class BeamRanking:
         self._bonuses = places.upload(rates * beam_ranks, np.float64)
         is_end = np.zeros((len(settings), settings[0].vocab_size), np.bool_)
         for row, each in zip(is_end, settings, strict=True):
-            row[[token for token in each.end_ids if token < len(row)]] = True
+            row[list(each.end_ids)] = True
         self._is_end = places.upload(is_end, np.bool_)
+
+    def normalize(self, scores: Tensor, beam_scores: Tensor, contexts: Contexts) -> None:
+        """Turns its beams' logits into log-probabilities, before the processors edit them."""
+        own = scores[self._span]
+        self._is_broken = self._kernels.log_softmax(own, own)[:, 0].isnan()
 
     def rank(
         self, scores: Tensor, beam_scores: Tensor, log_probs: Tensor | None, contexts: Contexts
     ) -> Candidates:
         """The three tensors cover all the step's places."""
         vocab_size, own = scores.shape[1], scores[self._span]
+        own[:, 0].masked_fill_(self._is_broken, torch.inf)
         offsets = (beam_scores[self._span] + self._bonuses).float()
         _, found = self._kernels.top_candidates(own, offsets, self._starts, self._count)
         indices = found.clamp(min=0)
@@ -46,13 +52,16 @@ class BeamRanking:
         ends = self._is_end.gather(1, tokens)
         if log_probs is not None:
             log_probs = log_probs[places, contexts.written(places, tokens, ends)]
-        return Candidates(parents, tokens, sums.where(found >= 0, -torch.inf), ends, log_probs)
+        sums = sums.where(exists := found >= 0, -torch.inf)
+        return Candidates(parents, tokens, sums, ends, exists & ~ends, exists & ends, log_probs)
 
     def select(self, candidates: Candidates) -> Children:
-        goes_on = ~candidates.ends & (candidates.sums > -torch.inf)
+        goes_on = candidates.goes_on
         counted = goes_on.cumsum(1)
         targets = torch.where(goes_on & (counted <= self._width), counted - 1, self._widest)
         chosen = counted.new_full((len(counted), self._widest + 1), -1)
         chosen = chosen.scatter_(1, targets, self._ranks.expand_as(targets))[:, :-1]
-        parents, tokens, sums = (each.gather(1, chosen.clamp(min=0)) for each in candidates[:3])
-        return Children(parents, tokens, sums.where(chosen >= 0, -torch.inf))
+        ranks = chosen.clamp(min=0)
+        parents, tokens, sums = (each.gather(1, ranks) for each in candidates[:3])
+        nodes = None if candidates.nodes is None else candidates.nodes.gather(1, ranks)
+        return Children(parents, tokens, sums.where(chosen >= 0, -torch.inf), nodes)

@@ -3,7 +3,6 @@
 from itertools import groupby
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from beamwright.decoding.batch import Contexts, Places
@@ -12,6 +11,7 @@ from beamwright.decoding.observations import top_log_probs
 from beamwright.decoding.processors import processors_for
 from beamwright.decoding.sampler import Sampler
 from beamwright.decoding.speculation.external import judge_given_drafts
+from beamwright.decoding.trie_beams import TrieRanking
 from beamwright.scheduling.plan import Search, StepResult
 
 
@@ -27,10 +27,17 @@ class Decoder:
         by_first = dict(zip(firsts, searches, strict=False))
         for _, group in groupby(by_first, lambda at: by_first[at].shape(places.settings[at])):
             own = list(group)
-            self.rankings.append(BeamRanking(places, own[0], [by_first[at] for at in own]))
+            kind = TrieRanking if places.settings[own[0]].trie_on_device else BeamRanking
+            self.rankings.append(kind(places, own[0], [by_first[at] for at in own]))
+        in_tries = (each.first_places[0] for each in self.rankings if type(each) is TrieRanking)
+        self._num_plain = int(next(in_tries, len(places.rows)))
+        """The places before the first that searches a trie."""
+        self.searches_tries = self._num_plain < len(places.rows)
+        plain = places.settings[: self._num_plain]
+        self._renormalized = [at for at, each in enumerate(plain) if each.renormalizes]
         fields = [each.sampling for each in places.settings]
         self._num_top = max(each.num_top_log_probs for each in fields)
-        self._observes = self._num_top or any(each.return_log_probs for each in fields)
+        self._observes = any(each.sampling.return_log_probs for each in plain)
         self._with_logits = [at for at, each in enumerate(fields) if each.return_generation_logits]
         self._judged = [at for at, each in enumerate(fields) if each.draft_logits is not None]
 
@@ -39,20 +46,23 @@ class Decoder:
     ) -> Tensor | None:
         """Overwrites the logits, fills the result in, and returns the tokens that draws write."""
         kernels, count = self._places.kernels, self._num_draws
-        log_probs = kernels.log_softmax(scores) if self._observes else None
-        if log_probs is not None and self._num_top:
+        log_probs = kernels.log_softmax(scores) if self._num_top else None
+        if log_probs is not None:
             result.top = top_log_probs(kernels, log_probs, self._num_top)
         if self._with_logits:
             copies = scores[self._places.upload(self._with_logits)]
             result.logits = dict(zip(self._with_logits, copies, strict=True))
+        if self._renormalized and (masks := contexts.masks):
+            own, log_probs = np.isin(masks.places, self._renormalized), None
+            kernels.apply_masks(scores, *(self._places.upload(a[own], np.int32) for a in masks[:2]))
+        if log_probs is None and self._observes:
+            log_probs = kernels.log_softmax(scores[: self._num_plain])
         if beam_scores is not None:
-            normalized = kernels.log_softmax(scores[count:])
-            is_broken = normalized[:, 0].isnan()
-            scores = torch.cat([scores[:count], normalized]) if count else normalized
+            for ranking in self.rankings:
+                ranking.normalize(scores, beam_scores, contexts)
         for processor in self._processors:
             processor.apply(scores, contexts)
         if beam_scores is not None:
-            scores[count:, 0].masked_fill_(is_broken, torch.inf)
             inputs = scores, beam_scores, log_probs, contexts
             result.candidates = [ranking.rank(*inputs) for ranking in self.rankings]
             scores = scores[:count]

@@ -47,7 +47,8 @@ class ActiveRequest(Group):
     def __post_init__(self) -> None:
         super().__post_init__()
         asked = self.settings.sampling
-        self.reads_text = bool(asked.is_guided or asked.stop_words or asked.stop_words_list)
+        has_masks = asked.is_guided and not asked.searches_trie
+        self.reads_text = bool(has_masks or asked.stop_words or asked.stop_words_list)
         self.wants_alternatives = bool(asked.num_top_log_probs or asked.return_generation_logits)
         self.prompt_parts: list[Mapping[str, np.ndarray]] = []
         self._quiet_until = 0
@@ -96,6 +97,7 @@ class ActiveRequest(Group):
             prompt=PromptOutput.joined(parts) if self.scored_until == self.prompt_length else None,
             settled=settled,
             context_phase_params=context_phase_params,
+            catalog_version=self.settings.choices.version if self.settings.choices else None,
         )
         self.send(output)
 

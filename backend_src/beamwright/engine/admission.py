@@ -44,8 +44,9 @@ class Admission:
             logits_processors=tuple(config.logits_processors),
         )
         self.defaults = CheckpointDefaults.load(config, tokenizer, runner.vocab_size)
-        self.guides = GuideCompiler(tokenizer, runner.vocab_size, self.defaults.end_ids)
         self._prompts = PromptReader(self.limits, runner.model.encoder, self.defaults, tokenizer)
+        catalogs = config.catalogs, self._prompts.writes_space
+        self.guides = GuideCompiler(tokenizer, runner.vocab_size, self.defaults.end_ids, *catalogs)
 
     def admit(self, request: Request, deliver: Deliver) -> ActiveRequest:
         """What passes is sure to fit the engine alone. Its guide has begun to compile."""
@@ -107,7 +108,7 @@ class Admission:
         room = min(most - 1, short_until - len(prompt)) if len(prompt) <= short_until else most - 1
         given = sampling.draft_input_ids[:room]
         end_ids = self.defaults.end_ids if sampling.end_id is None else [sampling.end_id]
-        end_ids = () if sampling.ignore_eos else end_ids
+        end_ids = [*(() if sampling.ignore_eos else end_ids), *sampling.stop_token_ids]
         settings = RowSettings(
             sampling=sampling,
             prompt=prompt,
@@ -117,11 +118,13 @@ class Admission:
             vocab_size=self.limits.vocab_size,
             max_new_tokens=len(given) + 1 if sampling.draft_input_ids else most,
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
-            end_ids=frozenset([*end_ids, *sampling.stop_token_ids]) - {-1},
+            end_ids=frozenset(each for each in end_ids if 0 <= each < self.limits.vocab_size),
             position_rules=self.defaults.position_rules(sampling, len(prompt), most),
             most_drafts=self._count_drafts(request, sampling, len(prompt), most),
             given_drafts=given,
             short_rope_until=short_until,
+            renormalizes=sampling.guided_decoding_guide_type == "catalog"
+            and self._config.catalog_scores == "renormalized",
         )
         self._check_cache_room(settings)
         controls = tuple(each.prepare(settings, self._tokenizer) for each in PROCESSORS)

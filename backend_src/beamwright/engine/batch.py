@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -55,11 +56,15 @@ class Batch:
     def add(self, request: ActiveRequest) -> None:
         """Its guide, if it has one, has been compiled or has failed to."""
         with self._failing_alone(request):
-            self._begin(request, request.guide.result().new_matcher() if request.guide else None)
+            guide = request.guide.result() if request.guide else None
+            if guide and guide.choices:
+                request.settings = replace(request.settings, choices=guide.choices)
+            matcher = guide.new_matcher() if guide and request.reads_text else None
+            self._begin(request, matcher)
             self.scheduler.waiting.add(request)
             # The host chooses these requests' beams, or calls their code: it cannot plan past them.
             holds_up = request.host_forks or request.settings.sampling.logits_processors
-            traits = True, request.settings.sampling.stream, request.guide, holds_up
+            traits = True, request.settings.sampling.stream, matcher, holds_up
             for kind, trait in zip(self._kinds, traits, strict=True):
                 kind.update([request] if trait else [])
 

@@ -36,33 +36,35 @@ class SearchRequest(ActiveRequest):
         return [(transcript, ()) for transcript in self._transcripts]
 
     def cut_short(self, reason: FinishReason) -> None:
-        self._finished = _ranked(self._finished + self._live(reason))
+        self._finished = self._distinct(self._finished + self._live(reason))
 
     def advance(self, candidates: Candidates, result: StepResult, place: int) -> bool:
         """Takes a step whose first beam stood at `place`. Returns whether the search goes on."""
-        sampling, (parents, picks, sums, ends, _) = self.settings.sampling, candidates
+        sampling, (parents, picks, sums, ends) = self.settings.sampling, candidates[:4]
         if sums[0] == np.inf:
             raise fault_error(self.settings, BROKEN_LOGITS)
         if self.wants_alternatives or sampling.return_log_probs:
             places = range(place, place + len(self.sums) * self.wants_alternatives)
             self._records.append((candidates, Alternatives.at(places, result, sampling)))
-        width, exists = sampling.beam_width_at(self.progress), sums > -np.inf
+        width = sampling.beam_width_at(self.progress)
         self.progress = self.metrics.num_steps = self.progress + 1
         tokens, texts = np.where(ends, -1, picks), dict[int, Transcript]()
         if self.reads_text:
             live, reasons = self._read_texts(candidates, width, tokens, texts)
         else:
-            live = (exists & ~ends).nonzero()[0][:width]
-            reasons = dict.fromkeys((exists & ends)[:width].nonzero()[0].tolist(), "end_id")
+            live = candidates.goes_on.nonzero()[0][:width]
+            reasons = dict.fromkeys(candidates.finishes[:width].nonzero()[0].tolist(), "end_id")
         if self.progress == self.settings.max_new_tokens:
-            live, reasons = live[:0], reasons | dict.fromkeys(live[live < width].tolist(), "length")
+            cut: dict[int, FinishReason] = dict.fromkeys(live[live < width].tolist(), "length")
+            live, reasons = live[:0], cut | reasons
         ranks = np.append(live, sorted(reasons)) if reasons else live
         paths = np.empty((len(ranks), self.progress, 2), np.int32)
         paths[:, :-1] = self._paths.take(parents[ranks], 0)
         paths[:, -1, 0], paths[:, -1, 1] = tokens[ranks], ranks
         if reasons:
             ended = zip(paths[len(live) :], sorted(reasons), strict=True)
-            self._keep([self._beam(way, sums[at], texts.get(at), reasons[at]) for way, at in ended])
+            beams = [self._beam(way, sums[at], texts.get(at), reasons[at]) for way, at in ended]
+            self._finished = self._distinct(self._finished + beams)[: self.num_rows]
         self._paths, self.sums, self.num_live = paths[: len(live)], sums[live], len(live)
         if self.reads_text:
             self._transcripts = [texts[rank] for rank in live.tolist()]
@@ -76,20 +78,25 @@ class SearchRequest(ActiveRequest):
     ) -> tuple[np.ndarray, dict[int, FinishReason]]:
         """The ranks that go on and those that end. Fills in each one's token and transcript."""
         live: list[int] = []
-        reasons, taken = {}, set()
+        reasons, taken = dict[int, FinishReason](), set()
+        has_choices = self.settings.sampling.has_choices
         for rank in range(np.count_nonzero(candidates.sums > -np.inf)):
             parent = self._transcripts[candidates.parents[rank]]
             picked = int(candidates.tokens[rank])
-            # Every end token that is turned into the reasoning trigger gives the same beam.
+            # All end tokens give the same beam when they start the trigger, or end an item.
             continuation = parent, parent.matcher.redirect(picked) if parent.matcher else picked
+            if has_choices and parent.matcher and parent.matcher.ends(picked):
+                continuation = parent, -1
             if len(live) == width or continuation in taken:
                 continue
             taken.add(continuation)
-            texts[rank] = parent.fork()
-            tokens[rank], reason = texts[rank].write(picked, self.settings.end_ids)
+            text = texts[rank] = parent.fork()
+            tokens[rank], reason = text.write(picked, self.settings.end_ids)
             if reason is None:
                 live.append(rank)
-            elif rank < width:
+                if text.matcher and text.matcher.is_whole_without_end and text.num_too_early <= 0:
+                    reason = "end_id"
+            if reason and (len(taken) <= width if has_choices else rank < width):
                 reasons[rank] = reason
         return np.array(live, np.int64), reasons
 
@@ -99,9 +106,13 @@ class SearchRequest(ActiveRequest):
         """Takes one beam out of the arrays."""
         tokens, ranks = path[path[:, 0] >= 0].T.tolist()
         score = total / max(len(path), 1) ** self.settings.sampling.length_penalty
-        beam = Hypothesis(text or self._blank.fork(), 0, tokens, float(total), float(score))
+        # A copy, since an item that starts another ends while its beam goes on.
+        own = text if text and not reason else (text or self._blank).fork()
+        beam = Hypothesis(own, 0, tokens, float(total), float(score))
         if text is None:
             beam.transcript.extend(tokens)
+            if reason and (choices := self.settings.choices):
+                beam.choice_index = choices.index_at(choices.trie.walk(tokens))
         for (candidates, by_parent), rank in zip(self._records, ranks, strict=False):
             if candidates.log_probs is not None:
                 beam.log_probs.append(float(candidates.log_probs[rank]))
@@ -115,13 +126,17 @@ class SearchRequest(ActiveRequest):
         beams = zip(self._paths, self.sums, self._transcripts or repeat(None), strict=False)
         return [self._beam(*each, reason) for each in beams]
 
-    def _keep(self, ended: list[Hypothesis]) -> None:
-        ranked = _ranked(self._finished + ended)
-        if self.settings.sampling.guided_decoding_guide_type:
-            # A grammar lets one answer be spelt in many ways, which would crowd out the others.
-            best_by_text = {beam.transcript.whole(): beam for beam in reversed(ranked)}
-            ranked = [beam for beam in ranked if best_by_text[beam.transcript.whole()] is beam]
-        self._finished = ranked[: self.num_rows]
+    def _distinct(self, beams: list[Hypothesis]) -> list[Hypothesis]:
+        """Best first. A guide's answer may come in many ways, which would crowd out others."""
+        sampling, best = self.settings.sampling, dict[object, Hypothesis]()
+        if not sampling.guided_decoding_guide_type:
+            return _ranked(beams)
+        for beam in _ranked(beams):
+            if not sampling.has_choices:
+                best.setdefault(beam.transcript.whole(), beam)
+            else:
+                best.setdefault(beam if beam.choice_index < 0 else beam.choice_index, beam)
+        return list(best.values())
 
     def _can_improve(self) -> bool:
         sampling = self.settings.sampling

@@ -13,6 +13,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from beamwright.constraints.choices.catalogs import CatalogSource
 from beamwright.engine.active_request import ActiveRequest, Deliver
 from beamwright.engine.admission import Admission
 from beamwright.engine.batch import Batch
@@ -98,6 +99,9 @@ class Engine:
             batch.scheduler.forget_prefixes()
 
         self.control(update).result()
+
+    def load_catalog(self, name: str, items: CatalogSource) -> str:
+        return self._check_open().guides.catalogs.load(name, items)
 
     def shutdown(self, drain_seconds: float = 0) -> None:
         """Refuses new work, lets open requests run this long, cancels the rest, frees the model."""

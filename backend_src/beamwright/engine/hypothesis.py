@@ -39,9 +39,12 @@ class Hypothesis:
     finish_reason: FinishReason | None = None
     drafts: Sequence[int] = ()
     num_reported: int = 0
+    choice_index: int = -1
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
+        if self.transcript.matcher:
+            self.choice_index = self.transcript.matcher.choice_index
         self.transcript.close()
 
     def output(
@@ -61,6 +64,7 @@ class Hypothesis:
             reasoning=reasoning,
             finish_reason=self.finish_reason,
             stop_reason=self.transcript.stop_reason,
+            choice_index=self.choice_index if asked.has_choices else None,
             log_probs=self.log_probs[start:] if scored else None,
             cum_log_prob=self.cum_log_prob if scored else None,
             beam_score=self.score if scored and rank is not None else None,

@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from beamwright import field_checks
+from beamwright.constraints.choices.catalogs import CatalogSource
 from beamwright.engine.engine import Engine, Ticket
 from beamwright.engine_config import DEFAULT_MODEL, EngineConfig
 from beamwright.errors import BeamwrightError, InvalidRequestError
@@ -118,6 +119,10 @@ class LLM:
     def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replaces the named weights, once earlier requests have ended and before later ones."""
         self.engine.update_weights(state_dict)
+
+    def load_catalog(self, name: str, items: CatalogSource) -> str:
+        """Adds or replaces one, from a file or a list, and returns its `catalog_version`."""
+        return self.engine.load_catalog(name, items)
 
     def close(self) -> None:
         self._finalizer()

@@ -36,6 +36,8 @@ class PromptReader:
     ) -> None:
         self._limits, self._encoder = limits, encoder
         self._defaults, self._tokenizer = defaults, tokenizer
+        self.writes_space = bool(encoder and (tokenizer.has_dummy_prefix or defaults.whisper))
+        """Whether the model starts its output with a space that is no part of the text."""
 
     def read(self, request: Request) -> Prompt:
         encoder, sampling, whisper = self._encoder, request.sampling, self._defaults.whisper
@@ -49,12 +51,11 @@ class PromptReader:
         source = (_read_audio if whisper else _read_text)(request, encoder)
         token_ids = self._read_decoder_prompt(request, hears=bool(whisper))
         starts_text = not self._tokenizer.text_bytes(token_ids[-1])
-        writes_space = self._tokenizer.has_dummy_prefix or bool(whisper)
         is_timed = whisper and whisper.asks_for_timestamps(token_ids) and not sampling.is_guided
         return Prompt(
             np.array(token_ids, np.int32),
             source,
-            starts_text and writes_space and not sampling.has_reasoning_trigger,
+            starts_text and self.writes_space and not sampling.has_reasoning_trigger,
             whisper.timestamps if whisper and is_timed else None,
         )
 

@@ -5,7 +5,7 @@ MAX_BODY_BYTES_WITH_IMAGES = 80 * 2**20
 """Of a chat, on a server that takes images."""
 STALL_SECONDS = 120
 """A caller who reads nothing for this long loses the connection, and what waited for it."""
-MAX_CHOICES = 2048
+MAX_CHOICES = 4096
 """Prompts times the sequences drawn for each."""
 MAX_MESSAGES = 8192
 """Also the most content parts, or tool calls, in one message."""

@@ -116,8 +116,8 @@ class DecodingKernels(Protocol):
         `logits >= cutoff`, with the noise that `reference.noise` derives from the int64 key.
         """
 
-    def log_softmax(self, logits: Tensor) -> Tensor:
-        """A new tensor. A row that holds NaN or plus infinity comes out all NaN."""
+    def log_softmax(self, logits: Tensor, output: Tensor | None = None) -> Tensor:
+        """`output` may be the logits. A row that holds NaN or plus infinity comes out all NaN."""
 
     def top_candidates(
         self, scores: Tensor, row_offsets: Tensor, group_starts: Tensor, count: int

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from beamwright.kernels.interface import AttentionBatch, StateBatch
@@ -34,6 +35,8 @@ class StepInputs:
     """With an encoder. Neighbours that read one source are one sequence, so it is read once."""
     sources: Sequence[Source] = ()
     """With an encoder: each sequence's."""
+    scored_tokens: np.ndarray | None = None
+    """If given, the other tokens' logits may hold anything."""
 
     def ids_within(self, vocab_size: int) -> Tensor:
         return (

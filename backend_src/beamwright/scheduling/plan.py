@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from beamwright.sampling_config import SamplingConfig
+
+if TYPE_CHECKING:
+    from beamwright.constraints.choices.trie import Choices
 
 Array = Any
 """A tensor while the worker fills a result in, and a NumPy array once it has come back."""
@@ -55,8 +58,17 @@ class RowSettings:
     """A longer sequence has LongRoPE's long positions from its start, so is computed again."""
     adapter_id: int = 0
     has_table: bool = False
+    choices: "Choices | None" = None
+    """Its guide's items, from when the request starts."""
+    renormalizes: bool = False
+    """Its probabilities are taken among the tokens that the guide allows."""
     controls: tuple[Any, ...] = ()
     """What each processor prepared for the request, or None for one that it does not use."""
+
+    @property
+    def trie_on_device(self) -> int:
+        """Tells apart the tries that the device searches, or is 0."""
+        return id(self.choices.trie) if self.choices and self.sampling.searches_trie else 0
 
     @property
     def ring_size(self) -> int:
@@ -95,6 +107,7 @@ class Children(NamedTuple):
     parents: Array
     tokens: Array
     scores: Array
+    nodes: Array | None = None
 
 
 class Search(NamedTuple):
@@ -105,8 +118,9 @@ class Search(NamedTuple):
     worker_forks: bool
 
     def shape(self, settings: RowSettings) -> tuple[int, ...]:
-        """Searches of one shape are ranked together."""
-        return self.width, settings.sampling.widest_beam, len(settings.end_ids), self.worker_forks
+        """Searches of one shape are ranked together. Those in a trie sort last."""
+        sizes = self.width, settings.sampling.widest_beam, len(settings.end_ids)
+        return settings.trie_on_device, *sizes, self.worker_forks
 
 
 @dataclass(slots=True, kw_only=True)
@@ -167,7 +181,12 @@ class Candidates(NamedTuple):
     tokens: Array
     sums: Array
     ends: Array
+    """Whether the token is an end token, which is not written."""
+    goes_on: Array
+    finishes: Array
+    """Both hold for an item that starts another, where no end token tells them apart."""
     log_probs: Array | None
+    nodes: Array | None = None
 
 
 @dataclass(slots=True)

@@ -42,6 +42,7 @@ class Tokenizer:
         self.pretrained = pretrained
         self.eos_token_id: int | None = pretrained.eos_token_id
         self.pad_token_id: int | None = pretrained.pad_token_id
+        self.unknown_id: int = -1 if pretrained.unk_token_id is None else pretrained.unk_token_id
         self._is_fast = hasattr(pretrained, "backend_tokenizer")
         backend = pretrained.backend_tokenizer if self._is_fast else output_tokenizer(pretrained)
         if backend is None:

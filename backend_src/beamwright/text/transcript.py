@@ -48,7 +48,8 @@ class Transcript:
         # Token sequences are matched as strings with one character for each token.
         self._stop_sequences = StopWords("".join(map(chr, ids)) for ids in sampling.stop_words_list)
         # A guide's text starts afresh.
-        self._unfinished = b"" if matcher else unfinished_character(tokenizer, prompt_token_ids)
+        is_fresh = matcher or sampling.is_guided
+        self._unfinished = b"" if is_fresh else unfinished_character(tokenizer, prompt_token_ids)
         self._open_text = ""
         self._open_spelling: SpeltText | None = None
         self._open_tokens = ""
@@ -82,7 +83,9 @@ class Transcript:
             return -1, "length" if matcher and matcher.is_steered else "end_id"
         token = matcher.redirect(picked) if matcher else picked
         self.num_too_early -= 1
-        return token, "stop_words" if self.append(picked, self.num_too_early <= 0) else None
+        if self.append(picked, self.num_too_early <= 0):
+            return token, "stop_words"
+        return token, "end_id" if matcher and matcher.is_exhausted else None
 
     def extend(self, tokens: Sequence[int]) -> None:
         """`append` for many tokens at once, where there is no stop word and no guide."""

@@ -7,13 +7,28 @@ import numpy as np
 from beamwright.decoding.batch import Places
 from beamwright.decoding.decoder import Decoder
 from beamwright.kernels.interface import Kernels
-from beamwright.scheduling.plan import StepPlan
+from beamwright.scheduling.plan import RowSettings, StepPlan
 from beamwright.worker.rows import Packing, RowTable
 
 
 def layout_key(plan: StepPlan) -> tuple:
     arrays = plan.rows.tobytes(), plan.counts.tobytes(), plan.num_draws.tobytes()
     return *arrays, plan.searches, plan.prompt_scores
+
+
+def _tokens_to_score(settings: list[RowSettings]) -> np.ndarray | None:
+    """One catalogue's tokens, if its searches are all that picks in a step and read no others."""
+    kinds = set()
+    for each in set(settings):
+        needs_all = each.sampling.num_top_log_probs or each.sampling.return_generation_logits
+        if needs_all or not (each.choices and each.renormalizes and each.trie_on_device):
+            return None
+        kinds.add((each.choices.trie, each.end_ids))
+    if len(kinds) != 1:
+        return None
+    ((trie, end_ids),) = kinds
+    is_few = len(trie.vocabulary) <= settings[0].vocab_size // 4
+    return np.union1d(trie.vocabulary, np.fromiter(end_ids, np.int64)) if is_few else None
 
 
 class Layout:
@@ -41,6 +56,7 @@ class Layout:
         entries = zip(range(len(settings)), firsts, settings, strict=True)
         self.with_tables: list[tuple] = [each for each in entries if each[2].has_table]
         self.decoder, self.forking, self.searches = None, [], {}
+        self.scored_tokens = None if scored else _tokens_to_score(settings[: len(picks)])
         if not len(rows):
             return
         by_place = [settings[entry] for entry in self.entries.tolist()]

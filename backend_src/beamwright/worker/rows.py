@@ -32,6 +32,8 @@ class RowTable:
         """Each row's state slots, as `scheduling.state_slots` describes them."""
         self.granted_slots: dict[int, list[int]] = {}
         self.beam_scores = torch.zeros(size, dtype=torch.float64, device=device)
+        self.nodes = torch.zeros(size, dtype=torch.int64, device=device)
+        """Where each beam stands in its trie."""
         self.settings: dict[int, RowSettings] = {}
         self.source_blocks: dict[int, np.ndarray] = {}
         self.fellows: dict[int, np.ndarray] = {}
@@ -62,6 +64,9 @@ class RowTable:
             )
         self.ropes[join.rows] = bool(settings.short_rope_until) + join.has_long_rope
         self.beam_scores[rows[: len(join.beam_scores)]] = self.upload(join.beam_scores, np.float64)
+        if settings.choices and settings.trie_on_device:
+            nodes = list(map(settings.choices.trie.walk, join.generated))
+            self.nodes[rows] = self.upload(np.resize(nodes, len(rows)))
         self.fellows[int(join.rows[0])] = join.rows
         self.settings.update(dict.fromkeys(join.rows.tolist(), settings))
         if settings.source:
@@ -100,6 +105,8 @@ class RowTable:
         self.tokens.put_(rows * self.tokens.shape[1] + lengths, children.tokens)
         self.lengths.put_(rows, lengths + 1)
         self.beam_scores.put_(rows, scores)
+        if children.nodes is not None:
+            self.nodes.put_(rows, children.nodes)
         pairs = [(tails.index_select(1, parents), own)]
         if self.has_states:
             slots = self.rings[rows, 0]

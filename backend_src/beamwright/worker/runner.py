@@ -9,7 +9,7 @@ from torch import Tensor
 from beamwright.models.conditioning import Conditioning, make_conditioning
 from beamwright.models.networks.encoder_decoder import EncoderDecoderNetwork
 from beamwright.models.step_inputs import StepInputs
-from beamwright.models.weights.projections import applying
+from beamwright.models.weights.projections import applying, scoring_only
 from beamwright.sampling_config import SamplingConfig
 from beamwright.worker.capacity import Capacity
 from beamwright.worker.graphs import DecodeGraphs
@@ -35,7 +35,10 @@ class ModelRunner:
         adapters = self._adapters_of(step)
         if self.graphs and self.graphs.covers(step):
             return self.graphs.replay(step, adapters)
-        return self.run_eagerly(step, adapters)
+        if step.scored_tokens is None:
+            return self.run_eagerly(step, adapters)
+        with scoring_only(step.scored_tokens):
+            return self.run_eagerly(step, adapters)
 
     def run_eagerly(self, step: StepInputs, adapters: Tensor | None = None) -> Tensor:
         """`adapters` holds the address of each token's adapter."""

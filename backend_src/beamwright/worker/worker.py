@@ -62,6 +62,7 @@ class Worker:
         if layout.has_prompts:
             starts = torch.minimum(starts, table.upload(plan.starts))
         step = layout.packing.inputs(starts, int((plan.starts + plan.counts).max()))
+        step.scored_tokens = layout.scored_tokens
         if layout.with_tables:
             step.given_embeddings = tuple(self._given_embeddings(plan, layout))
         self._step = plan, layout, lengths, runner.forward(step)
@@ -81,6 +82,8 @@ class Worker:
                 lengths = lengths.take(layout.device_entries) + layout.offsets
             bounds = plan.starts[layout.entries] + layout.spans
             contexts = Contexts(table.tokens, layout.rows, lengths, bounds, result.errors, masks)
+            if layout.decoder.searches_tries:
+                contexts.nodes = table.nodes.take(layout.rows)
             beam_scores = table.beam_scores.take(layout.rows) if plan.searches else None
             written = layout.decoder.decode(logits, beam_scores, contexts, result)
         self.is_intact = False
@@ -181,7 +184,7 @@ class Worker:
     def _fork_as_told(self, row: int, chosen: Children, length: int) -> None:
         table, rows = self.table, self.table.fellows[row]
         padded = np.full((3, 1, len(rows)), [[[0]], [[0]], [[-np.inf]]])
-        padded[:, 0, : len(chosen.parents)] = chosen
+        padded[:, 0, : len(chosen.parents)] = chosen[:3]
         children = Children(*map(table.upload, padded, (np.int64, np.int64, np.float64)))
         start = len(table.settings[row].prompt)
         self._fork(table.upload([rows]), children, start, length)

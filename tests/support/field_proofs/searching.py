@@ -70,6 +70,14 @@ def _complete_guide(probe):
     assert (omitted.texts, given.reasons) == (['"abcd'], ["length"])
 
 
+@proves("exclude_choices")
+def _exclude_choices(probe):
+    guide = {"guided_decoding_guide_type": "choice", "guided_decoding_guide": '["b", "c", "a"]'}
+    answers = probe.contrast([2], [], **guide, **probe.script())
+    assert texts_of(answers) == ["b", "a"]
+    assert [answer["choice_index"].item() for answer in answers] == [0, 2]
+
+
 @proves("guidance_start_token_id")
 def _guidance_start_token_id(probe):
     given, _ = probe.contrast(probe.token("c"), None, **_DIGIT, **probe.script("abcd7"))

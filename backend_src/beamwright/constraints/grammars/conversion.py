@@ -51,8 +51,6 @@ def convert(guide_type: str, guide: str, after_space: bool = False) -> Grammar:
             ebnf = str(xgrammar.Grammar.from_regex(portable_regex(guide)))
             ebnf = _after_space(ebnf) if after_space else ebnf
             return Grammar(ebnf, _automaton_of(ebnf))
-        case "choice":  # Its masks are never slow.
-            return Grammar(_ebnf_of(opened(_choice_format(_parse_json(guide)))), None)
         case "structural_tag":
             structure = _tag_format(_parse_json(guide))
         case "json_schema":
@@ -192,12 +190,6 @@ def _check_depth(value: Any, levels_left: int) -> None:
             raise RecursionError
         for item in value.values() if isinstance(value, dict) else value:
             _check_depth(item, levels_left - 1)
-
-
-def _choice_format(choices: Any) -> dict[str, Any]:
-    if not (isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices)):
-        raise ValueError("it must be a JSON list of one or more strings")
-    return {"type": "or", "elements": [{"type": "const_string", "value": c} for c in choices]}
 
 
 def _tag_format(tag: Any) -> Any:

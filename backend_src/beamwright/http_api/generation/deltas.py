@@ -27,6 +27,8 @@ class Delta:
     """Only when log-probabilities are asked for."""
     finish_reason: str | None = None
     stop_reason: str | None = None
+    item: dict[str, Any] = field(default_factory=dict)
+    """Which of a guide's items it is, once it has ended."""
     echo: str = ""
     prompt: list[int] | None = None
     """This and the next are in a choice's first delta only."""
@@ -115,6 +117,7 @@ class PromptReader:
             token_ids=sequence.token_ids,
             tokens=[] if count is None else fewer(scored_tokens(sequence), count),
             stop_reason=sequence.stop_reason,
+            item=_item(sequence, result),
             finish_reason=_FINISH_REASONS[sequence.finish_reason],
         )
 
@@ -144,6 +147,11 @@ def _cut(whole: Delta, start: _Extent, end: _Extent) -> Delta:
 def _mean_log_prob(sequence: Sequence) -> float:
     log_probs = sequence.log_probs
     return sum(log_probs) / len(log_probs) if log_probs else -math.inf
+
+
+def _item(sequence: Sequence, result: Result) -> dict[str, Any]:
+    item = {"choice_index": sequence.choice_index, "catalog_version": result.catalog_version}
+    return {k: v for k, v in item.items() if v is not None and sequence.finish_reason}
 
 
 def _outputs(sequence: Sequence, result: Result) -> dict[str, Any]:

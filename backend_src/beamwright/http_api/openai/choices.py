@@ -61,7 +61,7 @@ class _ChoicesWriter(ABC):
     def _chunks(self, delta: Delta) -> Iterator[JsonObject]: ...
 
     def _choice(self, delta: Delta) -> JsonObject:
-        choice: JsonObject = {"index": delta.choice, "logprobs": None}
+        choice: JsonObject = {"index": delta.choice, "logprobs": None, **delta.item}
         choice["finish_reason"] = delta.finish_reason
         if self._wants_ids:
             choice["token_ids"] = delta.token_ids

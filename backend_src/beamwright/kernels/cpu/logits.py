@@ -42,8 +42,8 @@ def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     _apply_masks.run(count * vocab, logits, vocab, rows, count, masks, masks.shape[1])
 
 
-def log_softmax(logits: Tensor) -> Tensor:
-    output = torch.empty(logits.shape, dtype=torch.float32)
+def log_softmax(logits: Tensor, output: Tensor | None = None) -> Tensor:
+    output = torch.empty(logits.shape, dtype=torch.float32) if output is None else output
     _log_softmax.run(logits.numel(), logits, *logits.shape, output)
     return output
 

@@ -38,9 +38,9 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, keys: Tensor) -> 
     return tokens
 
 
-def log_softmax(logits: Tensor) -> Tensor:
+def log_softmax(logits: Tensor, output: Tensor | None = None) -> Tensor:
     rows, vocab = logits.shape
-    output = torch.empty_like(logits)
+    output = torch.empty_like(logits) if output is None else output
     launch(_log_softmax, (rows,), logits, output, vocab, num_warps=16)
     return output
 

@@ -60,8 +60,8 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, keys: Tensor) -> 
     return tokens
 
 
-def log_softmax(logits: Tensor) -> Tensor:
-    return logits.log_softmax(1)
+def log_softmax(logits: Tensor, output: Tensor | None = None) -> Tensor:
+    return logits.log_softmax(1) if output is None else output.copy_(logits.log_softmax(1))
 
 
 def top_candidates(

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from beamwright.kernels.composed import linear_for
-from beamwright.kernels.interface import ModelKernels
+from beamwright.kernels.composed import ReorderedLinear, linear_for
+from beamwright.kernels.interface import Linear, ModelKernels
+from beamwright.kernels.transfers import upload
 from beamwright.models.weights.quantized_tensor import QuantizedTensor, unwrapped
 
 READ_DIRECTLY = ("dt_proj", "kv_b_proj")
@@ -21,6 +23,8 @@ READ_DIRECTLY = ("dt_proj", "kv_b_proj")
 
 step_adapters: ContextVar[Tensor | None] = ContextVar("step_adapters", default=None)
 """The address of each token's adapter, or one for all. Stock modules would not pass it down."""
+_scored_tokens: ContextVar[np.ndarray | None] = ContextVar("scored_tokens", default=None)
+_MOST_NARROW_HEADS = 16
 
 
 @contextmanager
@@ -30,6 +34,15 @@ def applying(adapters: Tensor) -> Iterator[None]:
         yield
     finally:
         step_adapters.reset(earlier)
+
+
+@contextmanager
+def scoring_only(token_ids: np.ndarray) -> Iterator[None]:
+    earlier = _scored_tokens.set(token_ids)
+    try:
+        yield
+    finally:
+        _scored_tokens.reset(earlier)
 
 
 class Projection(nn.Module):
@@ -127,8 +140,32 @@ class Part:
 
 
 class Head(Projection):
+    def __init__(self, layers: Sequence[nn.Linear | Conv1D], kernels: ModelKernels) -> None:
+        super().__init__(layers, kernels)
+        self._narrow_heads: dict[bytes, tuple[Tensor, Linear]] = {}
+
     def project(self, inputs: Tensor) -> Tensor:
-        return self.linear.float32(inputs)
+        token_ids = _scored_tokens.get()
+        if token_ids is None or isinstance(self.linear, ReorderedLinear):
+            return self.linear.float32(inputs)
+        columns, narrow = self._narrowed(token_ids)
+        logits = inputs.new_empty(len(inputs), self.out_features, dtype=torch.float32)
+        return logits.index_copy_(1, columns, narrow.float32(inputs))
+
+    def assign(self, changes: Sequence[tuple["Part", str, Tensor]]) -> None:
+        super().assign(changes)
+        self._narrow_heads.clear()
+
+    def _narrowed(self, token_ids: np.ndarray) -> tuple[Tensor, Linear]:
+        """A copy of those tokens' rows, in the same form, so that their logits are the same."""
+        if (key := token_ids.tobytes()) not in self._narrow_heads:
+            if len(self._narrow_heads) == _MOST_NARROW_HEADS:
+                del self._narrow_heads[next(iter(self._narrow_heads))]
+            rows, whole = upload(token_ids, np.int64, self.device), self.linear
+            weight = whole.read().rows(rows) if self.is_quantized else whole.read_rows(rows)
+            bias = None if self.bias is None else self.bias[rows]
+            self._narrow_heads[key] = rows, linear_for(self._kernels, [weight], bias, self.dtype)
+        return self._narrow_heads[key]
 
 
 class _TiedEmbedding(nn.Module):

@@ -91,6 +91,9 @@ RESULT_OUTPUTS = (
     TensorSpec("sequence_length", "INT32", LIST, "`[1, W]`. The lengths of those rows."),
     TensorSpec("batch_index", "INT32", SCALAR, "The row of the request that this answers."),
     TensorSpec("sequence_index", "INT32", SCALAR, "Which of that row's sequences this is."),
+    TensorSpec("choice_index", "INT32", LIST,
+               "`[1, W]`, with a `choice` or a `catalog`. Each item's place, or -1 if cut short."),
+    TensorSpec("catalog_version", "STRING", SCALAR, "A hash of the catalogue that was searched."),
     TensorSpec("settled_lengths", "INT32", (3,),
                "`[1, 3]`, in a beam stream before its end. The tokens, and the characters of "
                "reasoning and of text, that can no longer change."),

@@ -37,6 +37,8 @@ class RowEncoder:
             response = self._sequences(sequences) | self._numbers(output, sequences)
             if self._sampling.return_log_probs:
                 response |= self._log_probs(sequences, output.is_beam_search)
+            if output.catalog_version is not None:
+                response["catalog_version"] = arrays.encode_texts([output.catalog_version])[None]
             if output.settled is not None:
                 response["settled_lengths"] = np.array([output.settled], np.int32)
             if output.prompt is not None and position == 0:
@@ -57,6 +59,8 @@ class RowEncoder:
         if any(one.stop_reason for one in sequences):
             reasons = [one.stop_reason or "" for one in sequences]
             response["stop_reason"] = arrays.encode_texts(reasons)
+        if self._sampling.has_choices:
+            response["choice_index"] = np.array([[one.choice_index for one in sequences]], np.int32)
         if count := self._sampling.num_top_log_probs:
             ids = [one.top_log_prob_ids for one in sequences]
             values = [one.top_log_probs for one in sequences]

@@ -34,7 +34,13 @@ _OUTPUTS_BY_FIELD = {
     "return_perf_metrics": tuple(spec.name for spec in tensors.PERF_OUTPUTS),
     "return_num_input_tokens": ("num_input_tokens", "num_cached_tokens"),
     "return_num_output_tokens": ("num_output_tokens",),
+    "has_choices": ("choice_index", "catalog_version"),
 }
+_BY_SEQUENCE = (
+    *_OUTPUTS_BY_FIELD["return_log_probs"],
+    *_OUTPUTS_BY_FIELD["num_top_log_probs"],
+    *("generation_logits", "choice_index"),
+)
 
 
 class Translation:
@@ -103,10 +109,8 @@ class Translation:
         """What Beamwright's own fields asked for, as the core has it but for the batch axis."""
         outputs = {}
         for keyword, names in _OUTPUTS_BY_FIELD.items():
-            is_by_sequence = keyword in ("return_log_probs", "num_top_log_probs")
-            is_by_sequence |= keyword == "return_generation_logits"
             for name in given.keys() & names if getattr(self.sampling, keyword) else ():
-                outputs[name] = given[name][0][places] if is_by_sequence else given[name][0]
+                outputs[name] = given[name][0][places] if name in _BY_SEQUENCE else given[name][0]
         if outputs and self.sampling.stream and self.sampling.num_sequences > 1:
             outputs["sequence_index"] = given["sequence_index"][0]
         return outputs
