@@ -57,7 +57,8 @@ def gpt2_server():
 
 @pytest.fixture(scope="session")
 def chat_server():
-    with running_server(_SMALL_CACHE, openai=True) as server:
+    cities = Path(__file__).parent / "support" / "cities.txt"
+    with running_server(_SMALL_CACHE, f"--catalog=cities={cities}", openai=True) as server:
         yield server
 
 

@@ -18,6 +18,10 @@ GENERATION_CONFIG_CHOICES = ("none", "auto")
 CATALOG_SCORES = ("exact", "renormalized")
 BLOCK_SIZE = 16
 """Tokens in one block of the KV cache."""
+WIDE_BEAM_WIDTH = 16
+"""From this width on, a search reads its prompt's keys and values for many beams at once."""
+ANCESTOR_SPAN = 3 * BLOCK_SIZE
+"""Positions past a prompt's full blocks, for which a wide beam can name the block of each token."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ FULL = Sizes(
     beside_prompts=(Load(8, 7168), Load(64, 1024)),
     full_batch=Load(256, 128),
     beam_model=Shape(28, 2048, 6144, 16, 8, 151_936),  # Qwen3 1.7B
-    beam_widths=(50, 1024, 4096),
+    beam_widths=(50, 512, 4096),
 )
 TINY = Shape(1, 64, 96, 4, 1, 512)
 REHEARSAL = Sizes(
@@ -52,5 +52,5 @@ REHEARSAL = Sizes(
     beside_prompts=(Load(1, 8),),
     full_batch=Load(2, 8),
     beam_model=TINY,
-    beam_widths=(2,),
+    beam_widths=(16,),
 )

@@ -1,5 +1,7 @@
 """Servers for these tests. Each start takes a while, so tests share them and leave them idle."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.field_walk import prepare_walk
@@ -17,7 +19,9 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    with running_server(*tiny_model[1], "--kv-cache-tokens=65536") as server:
+    (shop := Path(tiny_model[0], "shop.txt")).write_text("bread\nmilk\ntea\n")
+    flags = *tiny_model[1], "--kv-cache-tokens=65536", f"--catalog=shop={shop}"
+    with running_server(*flags) as server:
         yield server
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from beamwright import LLM
 from beamwright.kernels.transfers import Download
+from beamwright.scheduling import plan
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import save_tiny_model
 
@@ -28,6 +29,14 @@ def results_arrive(request, monkeypatch):
     if request.param:
         monkeypatch.setattr(Download, "done", lambda _: False)
     return request.param
+
+
+@pytest.fixture(params=["narrow", "wide"])
+def searches_are(request, monkeypatch):
+    """Small searches take the wide ones' paths: ancestors up to 14 new tokens, and else copies."""
+    if request.param == "wide":
+        monkeypatch.setattr(plan, "WIDE_BEAM_WIDTH", 3)
+        monkeypatch.setattr(plan, "ANCESTOR_SPAN", 16 + 14)
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def random_request(rng, oracle):
 
 @pytest.mark.parametrize(("seed", "architecture"), [(0, "llama"), (1, "mistral"), (2, "gemma2")])
 def test_random_searches_equal_transformers_under_preemption(
-    seed, architecture, start_tiny, tmp_path, results_arrive
+    seed, architecture, start_tiny, tmp_path, results_arrive, searches_are
 ):
     folder = save_tiny_model(tmp_path, architecture, seed=seed)
     llm = start_tiny(folder, kv_cache_tokens=16 * 16, max_batch_size=16, max_num_tokens=24)

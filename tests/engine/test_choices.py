@@ -8,8 +8,10 @@ import torch
 
 from beamwright import InvalidRequestError
 from beamwright.constraints.choices import catalogs
+from beamwright.models.caches.paged import PagedCache
 from beamwright.models.weights.projections import Head
 from beamwright.outputs import merge_outputs
+from beamwright.scheduling import plan
 from tests.support.adapters import adapted_oracle
 from tests.support.engines import (
     Submission,
@@ -22,6 +24,7 @@ from tests.support.engines import (
     tokens_of,
 )
 from tests.support.guides import guide_fields
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 from tests.support.server import wait_until
 from tests.support.tiny_models import save_tiny_model
@@ -85,9 +88,9 @@ def test_a_width_of_the_item_count_ranks_all_exactly(
     assert best.log_probs == pytest.approx(rows[range(len(rows)), best.token_ids], abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", extended("gemma2")])
 def test_searches_equal_transformers_beside_others_and_under_preemption(
-    start_tiny, tmp_path, architecture, results_arrive
+    start_tiny, tmp_path, architecture, results_arrive, searches_are
 ):
     rng, folder = random.Random(1), save_tiny_model(tmp_path, architecture)
     items, oracle = random_items(rng, 900, (3, 5), range(10, 22)), Oracle(folder)
@@ -214,6 +217,19 @@ def test_min_tokens_passes_over_an_item_that_can_go_on(tiny):
             PROMPT, max_tokens=4, beam_width=3, min_tokens=2, end_id=end_id, **guide
         )
         assert sorted(indices_of(output)) == [1, 2]
+
+
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}])
+def test_wide_forks_copy_nothing_and_change_no_bit(start_tiny, monkeypatch, settings):
+    llm, copies = start_tiny(enable_kv_cache_reuse=False, **settings), []
+    copy_blocks = PagedCache.copy_blocks
+    monkeypatch.setattr(PagedCache, "copy_blocks", lambda *a: copies.append(copy_blocks(*a)))
+    fields = {"max_tokens": 32, "beam_width": 20, "end_id": -1, "return_log_probs": True}
+    prompts = [list(range(1, length + 1)) for length in (128, 79)]
+    wide = [llm.generate(prompt, **fields).sequences for prompt in prompts]
+    assert not copies
+    monkeypatch.setattr(plan, "WIDE_BEAM_WIDTH", 21)
+    assert [llm.generate(prompt, **fields).sequences for prompt in prompts] == wide and copies
 
 
 def test_4096_beams_rank_4096_items(start_tiny, tiny_oracle):

@@ -91,6 +91,13 @@ def test_a_mixed_batch_equals_transformers(start_tiny, folders, name):
     assert_nothing_held(llm.engine)
 
 
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_a_wide_search_equals_transformers(start_tiny, folders, name):
+    fields = {"beam_width": 16, "max_tokens": 20, "length_penalty": 1.5}
+    output = start_tiny(folders[name]).generate(MEDIUM, **fields, **SCORED)
+    assert_matches_oracle(output, Oracle(folders[name]).generate(MEDIUM, **fields))
+
+
 def test_every_family_is_compared(start_tiny, folders):
     start_tiny(folders["t5"])
     assert FAMILIES.keys() - {architecture for architecture, _ in MODELS.values()} == {"whisper"}
@@ -329,6 +336,17 @@ def test_a_guide_lets_the_first_word_keep_its_usual_token(t5_small, kind, guide)
         "Das Haus",
         t5_small.llm.engine.tokenizer.encode_output("Das Haus"),
     )
+
+
+def test_a_catalogues_texts_start_the_output_and_must_be_spelt(t5_small):
+    t5_small.llm.load_catalog("words", ["Nichts", "Das Haus", "Die Katze"])
+    fields = {"guided_decoding_guide_type": "catalog", "guided_decoding_guide": "words"}
+    prompt = "translate English to German: the house"
+    output = t5_small.llm.generate(prompt, max_tokens=9, beam_width=3, **fields)
+    assert [each.text for each in output.sequences][:1] == ["Das Haus"]
+    assert sorted(each.choice_index for each in output.sequences) == [0, 1, 2]
+    with pytest.raises(ConfigError, match="item 1 is '聪', which the model's tokens cannot spell"):
+        t5_small.llm.load_catalog("words", ["Haus", "聪"])
 
 
 def test_the_manuals_translation(capsys):

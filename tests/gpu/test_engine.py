@@ -102,6 +102,26 @@ def sent_adapter():
     return {"lora_task_id": 1, "lora_weights": weights, "lora_config": [[1, 0, 2], [4, 1, 2]]}
 
 
+@pytest.mark.parametrize(
+    ("scores", "cuda_graphs"),
+    [("exact", True), ("renormalized", False)],
+)
+def test_a_wide_search_of_a_catalogue_gives_what_it_gives_on_the_cpu(
+    card, llama, replays, scores, cuda_graphs
+):
+    items = np.random.default_rng(0).integers(1, 7, (90, 3))
+    settings = SMALL | {"max_batch_size": 20, "kv_cache_tokens": 1024, "catalog_scores": scores}
+    fields = {"guided_decoding_guide_type": "catalog", "guided_decoding_guide": "items"}
+    fields |= {"max_tokens": 4, "beam_width": 16, "exclude_choices": [3], "return_log_probs": True}
+    outputs = []
+    for own in ({"device": card, "cuda_graphs": cuda_graphs}, {"device": "cpu"}):
+        with LLM(llama, catalogs={"items": items}, **settings, **own) as llm:
+            outputs.append(llm.generate(LONG, **fields))
+    found, expected = outputs
+    assert_matches_oracle(found, [(each.token_ids, each.beam_score) for each in expected.sequences])
+    assert (16 in replays) == cuda_graphs
+
+
 def requests_of_one_wait():
     drafts = {"draft_input_ids": [7], "draft_logits": np.linspace(0, 3, 384)[None]}
     return [
@@ -121,6 +141,8 @@ def test_the_host_waits_for_one_copy_a_step_and_for_nothing_else(
     card, llama, replays, monkeypatch, has_draft_model
 ):
     copies, result = [], Download.result
+    labels = {"guided_decoding_guide_type": "choice", "guided_decoding_guide": '["ab", "a", "cd"]'}
+    monkeypatch.setattr("beamwright.scheduling.plan.WIDE_BEAM_WIDTH", 4)
 
     def counted(download):
         mode = torch.cuda.get_sync_debug_mode()
@@ -137,6 +159,7 @@ def test_the_host_waits_for_one_copy_a_step_and_for_nothing_else(
             (MEDIUM, {"max_tokens": 12, "num_draft_tokens": 3, "top_p_decay": 0.9, **SAMPLED}),
             (LONG, {"max_tokens": 1, "return_prompt_log_probs": True, **OBSERVED}),
             (SHORT, {"max_tokens": 4, "beam_width": 2, "stop_words": ["zz"], "min_tokens": 2}),
+            (LONG, {"max_tokens": 4, "beam_width": 4, "exclude_choices": [1], **labels}),
         ]
         assert run_together(engine, requests)[5 + has_draft_model].metrics.acceptance_rate
         context = Submission(engine, LONG, {"context_only": True}, max_tokens=4).result()

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from torch.nn import functional
 
-from beamwright.engine_config import BLOCK_SIZE
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels import reference
-from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch
+from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch, Beams
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
 from tests.support import kernel_oracles as oracle
 from tests.support.marks import extended
@@ -101,6 +102,46 @@ def test_attention_for_encoder_decoders(kernels, moved, device, dtype, is_causal
             mask.masked_fill((ahead > 0) & is_causal, -math.inf),
         )
         assert_close(found, expected.transpose(0, 1).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("widths", "prompt", "heads", "options"),
+    [
+        ((3, 2), 150, 4, {"window": 0, "softcap": 0.0}),
+        ((3, 2), 80, 2, {"window": 30, "softcap": 2.0, "slopes": torch.tensor([0.1, 0.2])}),
+        ((2, 2), 70, 2, {"window": 4, "softcap": 0.0, "sinks": torch.tensor([1.0, -1.0])}),
+        ((2, 1), 9, 2, {"window": 0, "softcap": 0.0, "sinks": torch.tensor([1.0, -1.0])}),
+        pytest.param((2, 3), 64, 200, {"window": 0, "softcap": 0.0}, marks=LARGE),
+        pytest.param((64, 50), 1000, 6, {"window": 0, "softcap": 0.0}, marks=LARGE),
+    ],
+)
+def test_wide_beams_attend_as_sequences_of_their_own(
+    kernels, moved, device, dtype, widths, prompt, heads, options
+):
+    """After a prompt's chunk come a search that traces its ancestors, and one that does not."""
+    shared, length, total = prompt // BLOCK_SIZE, prompt + 19, sum(widths)
+    counts, lengths = [3] + [1] * total, [40] + [length] * total
+    keys, values, tables = paged_cache(lengths, 2, 16, dtype)
+    tables[1:, :shared] = tables[1, :shared].clone()
+    query, later = torch.randn(sum(counts), heads, 16).to(dtype), range(shared * BLOCK_SIZE, length)
+    ancestors = torch.full((1 + total, ANCESTOR_SPAN), -1, dtype=torch.int32)
+    gathered = keys.clone(), values.clone()
+    for beam, position in product(range(1, 1 + widths[0]), later):
+        column, slot = divmod(position, BLOCK_SIZE)
+        block = tables[1 + int(torch.randint(widths[0], ())), column]
+        ancestors[beam, position - later.start] = block
+        for whole, cache in zip(gathered, (keys, values), strict=True):
+            whole[tables[beam, column], :, slot] = cache[block, :, slot]
+    readers = torch.tensor([1, *(0 if at else width for width in widths for at in range(width))])
+    shared_lengths = torch.tensor([0] + [later.start] * total)
+    plain = attention_batch(counts, lengths, tables, device)
+    batch = replace(plain, beams=Beams(*moved(readers.int(), shared_lengths.int(), ancestors)))
+    named = {name: moved(v)[0] if torch.is_tensor(v) else v for name, v in options.items()}
+    actual = kernels.paged_attention(*moved(query, keys, values), batch, 0.25, **named)
+    on_host = attention_batch(counts, lengths, tables, "cpu")
+    assert_close(actual, reference.paged_attention(query, *gathered, on_host, 0.25, **options))
+    if kernels.__name__.endswith("cpu"):
+        assert torch.equal(actual, kernels.paged_attention(query, *gathered, plain, 0.25, **named))
 
 
 def test_attention_survives_huge_scores(kernels, moved, device):

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -58,7 +57,7 @@ class Batch:
         with self._failing_alone(request):
             guide = request.guide.result() if request.guide else None
             if guide and guide.choices:
-                request.settings = replace(request.settings, choices=guide.choices)
+                request.settings = request.settings.with_choices(guide.choices)
             matcher = guide.new_matcher() if guide and request.reads_text else None
             self._begin(request, matcher)
             self.scheduler.waiting.add(request)

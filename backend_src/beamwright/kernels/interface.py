@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels.quantized import Quantized
 
 NO_LEGAL_TOKEN = -1
@@ -17,6 +18,7 @@ NO_LEGAL_TOKEN = -1
 BROKEN_LOGITS = -2
 """Drawn for a row that holds NaN or plus infinity."""
 FLAT_BIASES = 16
+MOST_BEAM_READERS = 64
 
 
 class Linear(Protocol):
@@ -39,6 +41,21 @@ class Linear(Protocol):
 
 
 @dataclass(slots=True)
+class Beams:
+    """Which of a step's sequences are beams of wide searches. Each of those brings one token."""
+
+    readers: Tensor
+    """int32 `[sequences]`: n for the first of n neighbours, of one length, that share their first
+    blocks, and 0 for the others among them. It is at most `MOST_BEAM_READERS`, and 1 for no beam.
+    """
+    shared_lengths: Tensor
+    """int32 `[sequences]`: the tokens in those blocks, which are full. 0 for no beam."""
+    ancestors: Tensor
+    """int32 `[sequences, ANCESTOR_SPAN]`: for each later position, the block that holds it at its
+    usual slot. A row of -1 leaves that to the block table."""
+
+
+@dataclass(slots=True)
 class AttentionBatch:
     """The sequences of a step, in any order.
 
@@ -57,6 +74,16 @@ class AttentionBatch:
     """An upper bound, since only the device knows the lengths."""
     is_causal: bool = True
     """Otherwise every query sees the whole context, which may then be shorter than the queries."""
+    beams: Beams | None = None
+
+    def blocks_at(self, sequences: Tensor, positions: Tensor) -> Tensor:
+        """The blocks that hold these positions of these sequences. The two broadcast."""
+        blocks = self.block_tables[sequences, positions // BLOCK_SIZE]
+        if self.beams is None:
+            return blocks
+        later = positions - self.beams.shared_lengths[sequences]
+        traced = self.beams.ancestors[sequences, later.clamp(0, ANCESTOR_SPAN - 1)]
+        return traced.where((later >= 0) & (traced >= 0), blocks)
 
 
 @dataclass(slots=True)

@@ -71,7 +71,7 @@ class LayerCalls:
         batch = self.step.attention[entries.table]
         indices = torch.arange(len(self.step.positions), device=positions.device)[tokens]
         owners = torch.searchsorted(batch.query_starts, indices.int(), right=True) - 1
-        blocks = batch.block_tables[owners[:, None], positions // BLOCK_SIZE]
+        blocks = batch.blocks_at(owners[:, None], positions)
         return read_entries(entries.keys, blocks, 0, positions % BLOCK_SIZE)
 
     def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

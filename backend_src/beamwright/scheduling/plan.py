@@ -1,11 +1,12 @@
 """What passes between the scheduler and a worker: arrays and plain values, and nothing else."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE, WIDE_BEAM_WIDTH
 from beamwright.sampling_config import SamplingConfig
 
 if TYPE_CHECKING:
@@ -65,6 +66,22 @@ class RowSettings:
     controls: tuple[Any, ...] = ()
     """What each processor prepared for the request, or None for one that it does not use."""
 
+    def with_choices(self, choices: "Choices") -> Self:
+        """A search ends with its longest item, so it need plan for no more."""
+        most = self.max_new_tokens
+        if self.sampling.searches_trie:
+            most = min(most, choices.trie.depth + 1)
+        return replace(self, choices=choices, max_new_tokens=most)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.sampling.widest_beam >= WIDE_BEAM_WIDTH
+
+    @property
+    def traces_ancestors(self) -> bool:
+        """Whether its forks copy nothing. Longer beams are faster to read in whole blocks."""
+        return self.is_wide and self.max_new_tokens <= ANCESTOR_SPAN - BLOCK_SIZE
+
     @property
     def trie_on_device(self) -> int:
         """Tells apart the tries that the device searches, or is 0."""
@@ -120,7 +137,7 @@ class Search(NamedTuple):
     def shape(self, settings: RowSettings) -> tuple[int, ...]:
         """Searches of one shape are ranked together. Those in a trie sort last."""
         sizes = self.width, settings.sampling.widest_beam, len(settings.end_ids)
-        return settings.trie_on_device, *sizes, self.worker_forks
+        return settings.trie_on_device, *sizes, settings.traces_ancestors, self.worker_forks
 
 
 @dataclass(slots=True, kw_only=True)

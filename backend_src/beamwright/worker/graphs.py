@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE
-from beamwright.kernels.interface import AttentionBatch, StateBatch
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
+from beamwright.kernels.interface import AttentionBatch, Beams, StateBatch
 from beamwright.models.step_inputs import StepInputs
 from beamwright.scheduling.block_pool import blocks_for
 from beamwright.worker.sources import MOST_READERS
@@ -25,8 +25,8 @@ _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)
 class DecodeGraphs:
     """The graphs, and the buffers that they all read and write. A step is padded to its bucket.
 
-    A padding row has no adapter, sees one cache entry and writes none. Steps with adapters have
-    graphs of their own, so that the others pay nothing for them.
+    A padding row has no adapter, sees one cache entry and writes none. Steps with adapters or
+    wide beams have graphs of their own, so that the others pay nothing for them.
     """
 
     @torch.inference_mode()
@@ -56,6 +56,9 @@ class DecodeGraphs:
         self._query_starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._context_lengths = torch.ones(rows, dtype=torch.int32, device=device)
         self._block_tables = torch.zeros(num_tables, rows, width, dtype=torch.int32, device=device)
+        self._readers = torch.ones_like(self._context_lengths)
+        self._shared_lengths = torch.zeros_like(self._context_lengths)
+        self._ancestors = self._block_tables.new_full((num_tables, rows, ANCESTOR_SPAN), -1)
         self.longest_source = longest_source
         self._source_starts = torch.zeros_like(self._query_starts)
         """A source's readers are one sequence. Those that are left over have no token."""
@@ -63,21 +66,22 @@ class DecodeGraphs:
         self._source_blocks = self._block_tables.new_zeros(rows, blocks_for(longest_source))
         self._logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=device)
         self._num_filled = 0
-        self._replays: dict[tuple[int, bool], Work] = {}
+        self._replays: dict[tuple[int, bool, bool], Work] = {}
         with torch.cuda.device(device):
             self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
     @torch.inference_mode()
-    def capture(self, bucket: int, has_adapters: bool) -> None:
+    def capture(self, bucket: int, has_adapters: bool, has_beams: bool = False) -> None:
         # A capture begins with a trial run, which must move no state on.
         self._pad_from(0)
         self._source_starts.zero_()
+        self._clear_beams()
         with torch.cuda.device(self.device):
-            work = partial(self.run_eagerly, bucket, has_adapters)
-            self._replays[bucket, has_adapters] = record_graph(self._stream, self._pool, work)
+            work = partial(self.run_eagerly, *(key := (bucket, has_adapters, has_beams)))
+            self._replays[key] = record_graph(self._stream, self._pool, work)
 
     @torch.inference_mode()
-    def run_eagerly(self, rows: int, has_adapters: bool = False) -> None:
+    def run_eagerly(self, rows: int, has_adapters: bool = False, has_beams: bool = False) -> None:
         """What the graph of that many rows records."""
         starts, lengths = self._query_starts[: rows + 1], self._context_lengths[:rows]
         *slots, reads, writes = self._targets[:, :rows]
@@ -93,6 +97,11 @@ class DecodeGraphs:
             states=StateBatch(starts, self._owners[:rows], reads, writes),
             has_long_rope=None if self._has_long_rope is None else self._has_long_rope[:rows],
         )
+        for batch, ancestors in zip(step.attention, self._ancestors, strict=True):
+            if has_beams:
+                batch.beams = Beams(
+                    self._readers[:rows], self._shared_lengths[:rows], ancestors[:rows]
+                )
         if self.longest_source:
             step.cross_attention = AttentionBatch(
                 self._source_starts[: rows + 1],
@@ -115,7 +124,8 @@ class DecodeGraphs:
     def replay(self, step: StepInputs, adapters: Tensor | None = None) -> Tensor:
         """The logits of a covered step. The next replay overwrites them."""
         rows = step.token_ids.shape[0]
-        key = self.buckets[bisect_left(self.buckets, rows)], adapters is not None
+        bucket = self.buckets[bisect_left(self.buckets, rows)]
+        key = bucket, adapters is not None, step.attention[0].beams is not None
         if key not in self._replays:
             self.capture(*key)
         self._fill(rows, step, adapters)
@@ -130,6 +140,11 @@ class DecodeGraphs:
             self._adapters[rows : self._num_filled].zero_()
         self._num_filled = rows
 
+    def _clear_beams(self) -> None:
+        self._readers.fill_(1)
+        self._shared_lengths.zero_()
+        self._ancestors.fill_(-1)
+
     def _fill(self, rows: int, step: StepInputs, adapters: Tensor | None) -> None:
         self._pad_from(rows)
         self._token_ids[:rows].copy_(step.token_ids)
@@ -141,6 +156,11 @@ class DecodeGraphs:
         width = math.ceil(min(step.attention[0].max_context_length, self.max_seq_len) / BLOCK_SIZE)
         for buffer, batch in zip(self._block_tables, step.attention, strict=True):
             buffer[:rows, :width].copy_(batch.block_tables[:, :width])
+        if beams := [batch.beams for batch in step.attention if batch.beams]:
+            self._clear_beams()
+            self._readers[:rows].copy_(beams[0].readers)
+            self._shared_lengths[:rows].copy_(beams[0].shared_lengths)
+            self._ancestors[:, :rows].copy_(torch.stack([each.ancestors for each in beams]))
         if self.longest_source and (cross := step.cross_attention):
             count, width = len(cross.block_tables), blocks_for(cross.max_context_length)
             self._source_starts.fill_(rows)[:count].copy_(cross.query_starts[:count])

@@ -9,6 +9,7 @@ from beamwright.decoding.decoder import Decoder
 from beamwright.kernels.interface import Kernels
 from beamwright.scheduling.plan import RowSettings, StepPlan
 from beamwright.worker.rows import Packing, RowTable
+from beamwright.worker.wide_beams import wide_runs
 
 
 def layout_key(plan: StepPlan) -> tuple:
@@ -45,7 +46,9 @@ class Layout:
         scored = [origins[entry] + np.arange(*span) for entry, *span in plan.prompt_scores]
         self.has_prompts = len(rows) < plan.counts.sum() or bool(scored)
         wanted = np.concatenate([firsts[self.entries] + self.spans - 1, *scored])
-        self.packing = Packing(table, plan.rows, plan.counts, wanted if self.has_prompts else None)
+        runs = list(wide_runs(table, plan.rows, plan.counts, len(plan.num_draws), plan.searches))
+        logit_rows = wanted if self.has_prompts else None
+        self.packing = Packing(table, plan.rows, plan.counts, logit_rows, runs)
         self.rows, self.device_entries, self.offsets = table.upload([rows, self.entries, offsets])
         draws, drawing = slice(self.num_draws), plan.rows[: len(plan.num_draws)]
         by_draw = [picks[self.entries[draws]] - 1, rows[draws] * table.tokens.shape[1]]
@@ -68,4 +71,5 @@ class Layout:
             if ranking.worker_forks:
                 members = [table.fellows[row] for row in rows[ranking.first_places]]
                 start = min(len(by_place[place].prompt) for place in ranking.first_places)
-                self.forking.append((index, ranking, table.upload(members), start))
+                traces = by_place[ranking.first_places[0]].traces_ancestors
+                self.forking.append((index, ranking, table.upload(members), start, traces))

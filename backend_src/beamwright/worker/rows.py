@@ -1,10 +1,12 @@
 """The row table: each running sequence's tokens and blocks, from which steps are gathered."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels.interface import AttentionBatch, StateBatch
 from beamwright.kernels.reference.noise import mix_seed
 from beamwright.kernels.transfers import upload
@@ -15,6 +17,7 @@ from beamwright.scheduling.block_pool import blocks_for
 from beamwright.scheduling.cache_spec import CacheSpec
 from beamwright.scheduling.plan import Children, Join, RowSettings
 from beamwright.worker.sources import cross_attention_batch
+from beamwright.worker.wide_beams import WideBeams
 
 
 class RowTable:
@@ -34,12 +37,15 @@ class RowTable:
         self.beam_scores = torch.zeros(size, dtype=torch.float64, device=device)
         self.nodes = torch.zeros(size, dtype=torch.int64, device=device)
         """Where each beam stands in its trie."""
+        self.ancestors = torch.zeros(size, ANCESTOR_SPAN, dtype=torch.int64, device=device)
+        """The row that wrote each of a beam's positions from `_ancestry_starts` on."""
+        self._ancestry_starts = torch.zeros_like(self.lengths)
         self.settings: dict[int, RowSettings] = {}
         self.source_blocks: dict[int, np.ndarray] = {}
         self.fellows: dict[int, np.ndarray] = {}
         """All of a request's rows, by its first."""
         self.seeds, self.adapter_ids, self.most_drafts = np.zeros((3, size), np.int64)
-        self.ring_sizes = np.zeros(size, np.int64)
+        self.ring_sizes, self.leaders = np.zeros((2, size), np.int64)
         self.ropes = np.zeros(size, np.int64)
         """0 without LongRoPE, 1 for its short positions and 2 for its long ones."""
 
@@ -67,7 +73,10 @@ class RowTable:
         if settings.choices and settings.trie_on_device:
             nodes = list(map(settings.choices.trie.walk, join.generated))
             self.nodes[rows] = self.upload(np.resize(nodes, len(rows)))
-        self.fellows[int(join.rows[0])] = join.rows
+        if settings.traces_ancestors:
+            self.ancestors[rows] = rows[:, None]
+            self._ancestry_starts.index_fill_(0, rows, start - start % BLOCK_SIZE)
+        self.fellows[int(join.rows[0])], self.leaders[join.rows] = join.rows, join.rows[0]
         self.settings.update(dict.fromkeys(join.rows.tolist(), settings))
         if settings.source:
             self.source_blocks.update(dict.fromkeys(join.rows.tolist(), join.source_blocks))
@@ -80,47 +89,71 @@ class RowTable:
         granted = self.upload(grants)
         self.blocks[:, granted[0], granted[1]] = granted[2:].int()
 
-    def fork(self, rows: Tensor, children: Children, start: int, stop: int) -> list[Tensor]:
-        """Puts each search's new beams in its rows. Returns the blocks, and any states, to copy.
+    def fork(
+        self, rows: Tensor, children: Children, span: slice, traces_ancestors: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Puts each search's new beams in its rows. Returns the blocks and the states to copy.
 
-        Beams differ only from position `start` to `stop`. They share full blocks. A parent's
-        partial block and its state pass to its first child, and each other child copies them into
-        those of a beam that has none.
+        Beams differ only within `span`. They share full blocks. A parent's partial block and its
+        state pass to its first child, and each other child copies them into those of a beam that
+        has none. Beams that trace their ancestors leave all blocks where they are.
         """
-        count, places = rows.numel(), torch.arange(rows.numel(), device=self.device)
+        places = torch.arange(rows.numel(), device=self.device)
         parents = (children.parents + places.view_as(rows)[:, :1]).flatten()
         rows, scores = rows.flatten(), children.scores.flatten()
-        first_children = torch.full_like(places, count).scatter_reduce_(0, parents, places, "amin")
-        inherits, is_childless = first_children.take(parents) == places, first_children == count
-        spares = places.new_zeros(count + 1)
-        spares.scatter_(0, is_childless.cumsum(0) * is_childless, places)
-        lengths = self.lengths.take(rows)
-        donors = torch.where(inherits, parents, spares.take((~inherits).cumsum(0)))
-        entries = self._table_bases + (rows * self.blocks.shape[2] + (lengths - 1) // BLOCK_SIZE)
-        tails, sources, is_live = self.blocks.take(entries), rows.take(parents), scores > -torch.inf
-        own = tails.index_select(1, torch.where(lengths % BLOCK_SIZE == 0, parents, donors))
-        for view in (self.tokens[None, :, start:stop], self.blocks[:, :, : blocks_for(stop)]):
-            view.index_copy_(1, rows, view.index_select(1, sources))
-        self.blocks.put_(entries, own)
+        lengths, sources, is_live = self.lengths.take(rows), rows.take(parents), scores > -torch.inf
+        self.tokens[:, span].index_copy_(0, rows, self.tokens[:, span].index_select(0, sources))
         self.tokens.put_(rows * self.tokens.shape[1] + lengths, children.tokens)
         self.lengths.put_(rows, lengths + 1)
         self.beam_scores.put_(rows, scores)
         if children.nodes is not None:
             self.nodes.put_(rows, children.nodes)
-        pairs = [(tails.index_select(1, parents), own)]
+        donors, blocks, states = _donors(parents, places), None, None
+        if traces_ancestors:
+            offsets = torch.arange(ANCESTOR_SPAN, device=self.device)
+            is_past = offsets < (lengths - self._ancestry_starts.take(rows))[:, None]
+            self.ancestors[rows] = self.ancestors[sources].where(is_past, rows[:, None])
+        else:
+            columns = rows * self.blocks.shape[2] + (lengths - 1) // BLOCK_SIZE
+            tails = self.blocks.take(entries := self._table_bases + columns)
+            own = tails.index_select(1, torch.where(lengths % BLOCK_SIZE == 0, parents, donors))
+            tables = self.blocks[:, :, : blocks_for(span.stop)]
+            tables.index_copy_(1, rows, tables.index_select(1, sources))
+            self.blocks.put_(entries, own)
+            blocks = _copies(tails.index_select(1, parents), own, is_live)
         if self.has_states:
             slots = self.rings[rows, 0]
             self.rings[rows, 0] = own = slots.take(donors)
-            pairs.append((slots.take(parents), own))
-        return [torch.stack([a.where(is_live, b), b], -1).view(-1, 2).long() for a, b in pairs]
+            states = _copies(slots.take(parents), own, is_live)
+        return blocks, states
+
+
+def _donors(parents: Tensor, places: Tensor) -> Tensor:
+    """For each child: its parent if it is the first, or else a beam that has no child."""
+    count = len(places)
+    first_children = torch.full_like(places, count).scatter_reduce_(0, parents, places, "amin")
+    inherits, is_childless = first_children.take(parents) == places, first_children == count
+    spares = places.new_zeros(count + 1)
+    spares.scatter_(0, is_childless.cumsum(0) * is_childless, places)
+    return torch.where(inherits, parents, spares.take((~inherits).cumsum(0)))
+
+
+def _copies(sources: Tensor, targets: Tensor, is_live: Tensor) -> Tensor:
+    return torch.stack([sources.where(is_live, targets), targets], -1).view(-1, 2).long()
 
 
 class Packing:
     """Some rows' new tokens side by side. It serves every step with the same rows and counts."""
 
     def __init__(
-        self, table: RowTable, rows: np.ndarray, counts: np.ndarray, logit_rows: np.ndarray | None
+        self,
+        table: RowTable,
+        rows: np.ndarray,
+        counts: np.ndarray,
+        logit_rows: np.ndarray | None,
+        wide_runs: Sequence[range] = (),
     ) -> None:
+        self._wide = WideBeams(table, rows, wide_runs) if wide_runs else None
         self._table, self._most_tokens = table, int(counts.max())
         starts = np.concatenate([[0], counts.cumsum()])
         self.rows, self._counts = table.upload([rows, counts])
@@ -151,16 +184,20 @@ class Packing:
         table, lengths = self._table, (starts + self._counts).int()
         positions = starts if self._most_tokens == 1 else starts.take(self._entries) + self._offsets
         blocks = table.blocks.take(self._block_bases + positions // BLOCK_SIZE)
-        block_tables = table.blocks[:, :, : blocks_for(longest)].index_select(1, self.rows)
+        rows = self._wide.table_rows if self._wide else self.rows
+        attention = [
+            AttentionBatch(self._query_starts, lengths, each, self._most_tokens, longest)
+            for each in table.blocks[:, :, : blocks_for(longest)].index_select(1, rows).unbind()
+        ]
+        if self._wide:
+            for batch, beams in zip(attention, self._wide.by_table(starts), strict=True):
+                batch.beams = beams
         return StepInputs(
             token_ids=table.tokens.take(self._token_bases + positions),
             positions=positions,
             logit_rows=self._logit_rows,
             slots=torch.add(positions % BLOCK_SIZE, blocks, alpha=BLOCK_SIZE).unbind(),
-            attention=[
-                AttentionBatch(self._query_starts, lengths, each, self._most_tokens, longest)
-                for each in block_tables.unbind()
-            ],
+            attention=attention,
             states=self._states(starts, positions) if table.has_states else None,
             has_long_rope=self._has_long_rope,
             adapter_ids=self._adapter_ids,

@@ -172,25 +172,28 @@ class Worker:
         table, entry = self.table, len(plan.num_draws)
         for search in plan.searches:
             column, offset = divmod(int(plan.starts[entry]), BLOCK_SIZE)
-            if not offset and plan.starts[entry] >= len(table.settings[plan.rows[entry]].prompt):
+            settings = table.settings[plan.rows[entry]]
+            starts_block = not offset and plan.starts[entry] >= len(settings.prompt)
+            if starts_block and not settings.traces_ancestors:
                 rows = layout.packing.rows[entry : entry + search.num_beams]
                 result.beam_blocks[int(plan.rows[entry])] = table.blocks[:, rows, :column]
             entry += search.num_beams
         longest = int((plan.starts + plan.counts)[len(plan.num_draws) : entry].max())
-        for index, ranking, rows, start in layout.forking:
+        for index, ranking, rows, start, traces_ancestors in layout.forking:
             children = ranking.select(result.candidates[index])
-            self._fork(rows, children, start, longest)
+            self._fork(rows, children, slice(start, longest), traces_ancestors)
 
     def _fork_as_told(self, row: int, chosen: Children, length: int) -> None:
         table, rows = self.table, self.table.fellows[row]
         padded = np.full((3, 1, len(rows)), [[[0]], [[0]], [[-np.inf]]])
         padded[:, 0, : len(chosen.parents)] = chosen[:3]
         children = Children(*map(table.upload, padded, (np.int64, np.int64, np.float64)))
-        start = len(table.settings[row].prompt)
-        self._fork(table.upload([rows]), children, start, length)
+        span = slice(len((settings := table.settings[row]).prompt), length)
+        self._fork(table.upload([rows]), children, span, settings.traces_ancestors)
 
-    def _fork(self, rows: Tensor, children: Children, start: int, stop: int) -> None:
-        blocks, *states = self.table.fork(rows, children, start, stop)
-        self.runner.cache.copy_blocks(blocks)
-        for copies in states:
-            self.runner.cache.copy_states(copies)
+    def _fork(self, rows: Tensor, children: Children, span: slice, traces_ancestors: bool) -> None:
+        blocks, states = self.table.fork(rows, children, span, traces_ancestors)
+        if blocks is not None:
+            self.runner.cache.copy_blocks(blocks)
+        if states is not None:
+            self.runner.cache.copy_states(states)

@@ -36,6 +36,7 @@ class Trie:
         """The token that leads to each node."""
         self.first_child = np.concatenate([np.ones(1, np.int32), *fanouts]).cumsum(dtype=np.int32)
         self._most_children = list(map(_largest_sums, fanouts))
+        self.depth = len(levels) - 1
         del levels, fanouts
         self.node_items = np.full(len(self.tokens), -1, np.int32)
         """Of equal items, the first."""
@@ -61,7 +62,7 @@ class Trie:
 
     def most_children(self, depth: int, count: int) -> int:
         """An upper bound for that many nodes of a level together."""
-        sums = self._most_children[min(depth, len(self._most_children) - 1)]
+        sums = self._most_children[min(depth, self.depth)]
         return int(sums[min(count, len(sums)) - 1])
 
     def child(self, node: int, token: int) -> int | None:

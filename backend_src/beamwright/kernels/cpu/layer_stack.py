@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from beamwright.kernels.composed import JoinedLinear, ReorderedLinear
-from beamwright.kernels.cpu.attention import attention_kernel, cache_arguments
+from beamwright.kernels.cpu.attention import attention_kernel, beam_arguments, cache_arguments
 from beamwright.kernels.cpu.cache import rotate_kernel
 from beamwright.kernels.cpu.elementwise import gate_kernel, head_norm_kernel, norm_kernel
 from beamwright.kernels.cpu.linear import PackedLinear
@@ -26,6 +26,7 @@ _STARTS, _LENGTHS, _SEQUENCES, _WIDTH = map(Variable, ("starts", "lengths", "seq
 _RESIDUAL, _HIDDEN, _WIDE, _NARROW = map(Variable, ("residual", "hidden", "wide", "narrow"))
 """`hidden` holds normed inputs and updates in turn; the last two, a block's inner activations."""
 _SCRATCH = Variable("scratch")
+_BEAMS = "readers", "shared_lengths", "ancestors"
 
 
 class LayerStack:
@@ -82,6 +83,11 @@ class LayerStack:
         self._program(adapters is not None).run(
             **{f"slots{table}": each for table, each in enumerate(slots)},
             **{f"blocks{table}": each.block_tables for table, each in enumerate(batches)},
+            **{
+                f"{name}{table}": 0 if value is None else value
+                for table, each in enumerate(batches)
+                for name, value in zip(_BEAMS, beam_arguments(each), strict=True)
+            },
             tokens=tokens,
             positions=positions,
             adapters=0 if adapters is None else adapters,
@@ -113,8 +119,9 @@ class LayerStack:
         yield rotate_kernel, (_WIDE, _TOKENS, *sizes, _POSITIONS, self._cos_sin, slots, *caches[:3])
         queries = _WIDE, layer.qkv.out_features, sizes[0]
         batch = _STARTS, _LENGTHS, blocks, _SEQUENCES, _WIDTH
+        beams = [Variable(f"{name}{layer.table}") for name in _BEAMS]
         options = layer.scale, layer.window, layer.softcap, False, None, None, True, None, 0
-        yield attention_kernel, (*queries, *caches, *batch, *options, _NARROW)
+        yield attention_kernel, (*queries, *caches, *batch, *options, *beams, _NARROW)
         yield from _project(layer, layer.output, _NARROW, _HIDDEN)
 
     def _mlp(self, layer: LlamaLayer) -> Iterator[Call]:

@@ -7,15 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from beamwright.engine_config import ANCESTOR_SPAN
 from beamwright.kernels.gpu.attention_layout import MAX_SPLITS, padded, plan_launches
 from beamwright.kernels.gpu.launch import dense, kernel, launch, program_index
-from beamwright.kernels.interface import AttentionBatch
+from beamwright.kernels.interface import MOST_BEAM_READERS, AttentionBatch
 
 NO_WINDOW = 2**30
 LOG2_E = tl.constexpr(math.log2(math.e))
 ALL_SPLITS = tl.constexpr(MAX_SPLITS)
 SPLITS_IN_TILE = tl.constexpr(16)
 SEQUENCES_IN_TILE = tl.constexpr(256)
+MOST_READERS = tl.constexpr(MOST_BEAM_READERS)
+SPAN = tl.constexpr(ANCESTOR_SPAN)
 
 
 def paged_attention(
@@ -36,6 +39,12 @@ def paged_attention(
     window = min(window or NO_WINDOW, NO_WINDOW)
     starts, lengths, tables = dense(batch.query_starts, batch.context_lengths, batch.block_tables)
     output = query.new_empty(tokens, heads, value_dim)
+    beams: list[Tensor] = []
+    if batch.beams:
+        beams = dense(batch.beams.readers, batch.beams.shared_lengths, batch.beams.ancestors)
+        # What the launch over shared blocks leaves for the one over each beam's own.
+        beams.append(query.new_empty(tokens * heads, value_dim, dtype=torch.float32))
+        beams.append(query.new_empty(tokens * heads, dtype=torch.float32))
     for plan in plan_launches(query, kv_heads, batch, window, key_cache.dtype == torch.int8):
         places = len(lengths) * plan.decode_tokens if plan.is_decode else tokens
         partial_shape = (places * heads if plan.splits > 1 else 0, plan.splits)
@@ -47,6 +56,7 @@ def paged_attention(
             *(query, key_cache, value_cache, output, partials, log_sums, starts, lengths, tables),
             *(*tables.shape, *query.stride()[:2], float(scale), window),
             *(plan.least_span, plan.decode_tokens, key_cache.stride(0), sinks, slopes, biases),
+            *(beams if plan.has_beams else [None] * 5),
             BIAS_REACH=0 if biases is None else biases.shape[1] // 2,
             IS_CAUSAL=batch.is_causal,
             SOFTCAP=float(softcap),
@@ -62,6 +72,7 @@ def paged_attention(
             ROWS=plan.tile.rows,
             KEYS=plan.tile.keys,
             IS_DECODE=plan.is_decode,
+            IS_SHARED=plan.is_shared,
             num_warps=plan.tile.num_warps,
             num_stages=plan.tile.num_stages,
         )
@@ -100,6 +111,11 @@ def _attend(
     sinks: tl.tensor,
     slopes: tl.tensor,
     biases: tl.tensor,
+    readers: tl.tensor,
+    shared_lengths: tl.tensor,
+    ancestors: tl.tensor,
+    shared_mixes: tl.tensor,
+    shared_log_sums: tl.tensor,
     BIAS_REACH: tl.constexpr,
     IS_CAUSAL: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -115,13 +131,26 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     IS_DECODE: tl.constexpr,
+    IS_SHARED: tl.constexpr,
 ) -> None:
-    sequence, first_row = find_tile(query_starts, sequences, GROUP, ROWS, IS_DECODE)
-    first_token = tl.load(query_starts + sequence)
+    """With `IS_SHARED`, neighbouring beams read their shared blocks as a prompt's tokens do."""
+    if IS_SHARED:
+        tiles: tl.constexpr = (MOST_READERS * GROUP + ROWS - 1) // ROWS
+        sequence, first_row = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS
+    else:
+        sequence, first_row = find_tile(query_starts, sequences, GROUP, ROWS, IS_DECODE)
+    first_token, shared = tl.load(query_starts + sequence), 0
     query_length = tl.load(query_starts + sequence + 1) - first_token
-    is_decoding = query_length <= decode_tokens
-    if (is_decoding != IS_DECODE) | (first_row >= query_length * GROUP):
+    cached = tl.load(context_lengths + sequence) - query_length
+    is_mine = (query_length <= decode_tokens) == IS_DECODE
+    if readers is not None:
+        shared = tl.load(shared_lengths + sequence)
+    if IS_SHARED:
+        query_length, is_mine = tl.load(readers + sequence), shared > 0
+    if ~is_mine | (first_row >= query_length * GROUP):
         return
+    # All beams stand at one position.
+    PER_POSITION: tl.constexpr = 2**30 if IS_SHARED else GROUP
     kv_head, kv_heads = program_index(1), tl.num_programs(1)
     rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
     real = rows < query_length * GROUP
@@ -133,13 +162,18 @@ def _attend(
         tail_dims = PADDED_DIM + tl.arange(0, TAIL_DIM)[None, :]
         tails = tl.load(query + places + tail_dims, real[:, None] & (tail_dims < HEAD_DIM), 0.0)
 
-    cached = tl.load(context_lengths + sequence) - query_length
-    positions = (cached + rows // GROUP)[:, None]
+    positions = (cached + rows // PER_POSITION)[:, None]
+    first_position = cached + first_row // PER_POSITION
+    last_position = cached + (first_row + ROWS - 1) // PER_POSITION
     reach = positions % window + 1 if IS_CHUNKED else window
-    start = _oldest_seen(cached + first_row // GROUP, window, IS_CHUNKED)
-    stop = cached + query_length
+    start, stop = _oldest_seen(first_position, window, IS_CHUNKED), cached + query_length
     if IS_CAUSAL:
-        stop = tl.minimum(cached + (first_row + ROWS - 1) // GROUP + 1, stop)
+        stop = tl.minimum(last_position + 1, stop)
+    traced = None
+    if IS_SHARED:
+        stop = shared
+    elif readers is not None:
+        start, traced = tl.maximum(start, shared), ancestors + sequence * SPAN
     start, stop = _own_split(start, stop, least_span, KEYS)
     table = block_tables + sequence.to(tl.int64) * table_width
     keys_at = _head_in(key_cache, query, BLOCK_SIZE, HEAD_DIM)
@@ -149,16 +183,26 @@ def _attend(
     largest = tl.full([ROWS], -1e38, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_VALUE], tl.float32)
-    if sinks is not None:
+    if sinks is not None and not IS_SHARED:
         has_sink = real & (tl.program_id(2) == 0)
         largest = tl.where(has_sink, tl.load(sinks + heads) * LOG2_E, largest)
         total = has_sink.to(tl.float32)
+    if readers is not None and not IS_SHARED:
+        merged = tokens * kv_heads * GROUP + heads
+        has_shared = rows < tl.where((shared > 0) & (tl.program_id(2) == 0), GROUP, 0)
+        log_sum = tl.load(shared_log_sums + merged, has_shared, float("-inf"))
+        has_mix = (log_sum > float("-inf"))[:, None] & (value_dims < VALUE_DIM)
+        raised = tl.maximum(largest, log_sum)
+        weight = tl.exp2(log_sum - raised)
+        largest, total = raised, total * tl.exp2(largest - raised) + weight
+        mixed = tl.load(shared_mixes + merged[:, None] * VALUE_DIM + value_dims, has_mix, 0.0)
+        mixed *= weight[:, None]
     # Most of a prompt's keys are seen by every row of the tile, and need no mask.
     clear_start, clear = stop, 0
-    if not IS_DECODE and TAIL_DIM == 0 and slopes is None and biases is None:
-        oldest_of_last = _oldest_seen(cached + (first_row + ROWS - 1) // GROUP, window, IS_CHUNKED)
+    if not IS_DECODE and TAIL_DIM == 0 and slopes is None and biases is None and readers is None:
+        oldest_of_last = _oldest_seen(last_position, window, IS_CHUNKED)
         clear_start = start + tl.cdiv(tl.maximum(oldest_of_last - start, 0), KEYS) * KEYS
-        clear_stop = tl.minimum(cached + first_row // GROUP + 1, stop) if IS_CAUSAL else stop
+        clear_stop = tl.minimum(first_position + 1, stop) if IS_CAUSAL else stop
         clear = tl.maximum(clear_stop - clear_start, 0) // KEYS * KEYS
         for first_key in range(clear_start, clear_start + clear, KEYS):
             keys = first_key + tl.arange(0, KEYS)
@@ -170,7 +214,7 @@ def _attend(
     for first_key in range(start, stop - clear, KEYS):
         keys = first_key + tl.where(first_key >= clear_start, clear, 0) + tl.arange(0, KEYS)
         # Slots past the end are never loaded: a weight of 0 would not cancel their NaN.
-        found = _locate(table, keys, keys < stop, block_stride, BLOCK_SIZE)
+        found = _locate(table, keys, keys < stop, block_stride, BLOCK_SIZE, traced, shared)
         key_tile = _read(keys_at, found, dims, HEAD_DIM, HEAD_DIM)
         value_tile = _read(values_at, found, value_dims, VALUE_DIM, VALUE_STRIDE)
         scores = _dot(queries, key_tile)
@@ -184,7 +228,9 @@ def _attend(
             columns = tl.minimum(tl.maximum(BIAS_REACH - distances, 0), 2 * BIAS_REACH)
             own = biases + heads.to(tl.int32)[:, None] * (2 * BIAS_REACH + 1)
             scores += tl.load(own + columns) * (LOG2_E / unit)
-        if IS_CAUSAL:
+        if IS_SHARED:
+            seen = (keys < stop)[None, :]
+        elif IS_CAUSAL:
             # As unsigned, the distance to a later key is past any window.
             seen = distances.to(tl.uint32, bitcast=True) < reach.to(tl.uint32)
         else:
@@ -195,7 +241,10 @@ def _attend(
     mixed /= total[:, None]
     results = tokens * kv_heads * GROUP + heads
     inside = real[:, None] & (value_dims < VALUE_DIM)
-    if tl.num_programs(2) == 1:
+    if IS_SHARED:
+        tl.store(shared_log_sums + results, largest + tl.log2(total), real)
+        tl.store(shared_mixes + results[:, None] * VALUE_DIM + value_dims, mixed, inside)
+    elif tl.num_programs(2) == 1:
         tl.store(output + results[:, None] * VALUE_DIM + value_dims, mixed, inside)
     else:
         if IS_DECODE:
@@ -257,10 +306,15 @@ def _locate(
     wanted: tl.tensor,
     block_stride: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
+    ancestors: tl.tensor = None,
+    shared: tl.tensor = 0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For these positions: where each one's block starts, and its slot there."""
-    blocks = tl.load(table + keys // BLOCK_SIZE, wanted, 0).to(tl.int64)
-    return blocks * block_stride, keys % BLOCK_SIZE, wanted
+    blocks = tl.load(table + keys // BLOCK_SIZE, wanted, 0)
+    if ancestors is not None:
+        traced = tl.load(ancestors + (keys - shared), wanted & (keys - shared < SPAN), -1)
+        blocks = tl.where(traced >= 0, traced, blocks)
+    return blocks.to(tl.int64) * block_stride, keys % BLOCK_SIZE, wanted
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """How one call of paged attention is cut into launches and programs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from beamwright.kernels.interface import AttentionBatch
+from beamwright.kernels.interface import MOST_BEAM_READERS, AttentionBatch
 
 MAX_SPLITS = 64
 LEAST_TILE = 16
@@ -42,14 +42,16 @@ class AttentionLaunch:
     splits: int
     least_span: int
     """The fewest keys worth a split. The device decides from this how many splits have work."""
+    has_beams: bool
+    is_shared: bool = False
+    """Whether it takes the blocks that beams share, for `MOST_BEAM_READERS` of them at a time."""
 
 
 def plan_launches(
     query: Tensor, kv_heads: int, batch: AttentionBatch, window: int, is_int8: bool = False
 ) -> Iterator[AttentionLaunch]:
-    """Prompt chunks, then the sequences that decode, whose splits a chunk so does not limit.
-
-    A model meets only these two tile shapes, so warm-up compiles all that any batch needs.
+    """Beams' shared blocks, prompt chunks, and then the sequences that decode, whose splits a chunk
+    so does not limit. A model meets only these two tile shapes, so warm-up compiles them all.
     """
     tokens, heads, head_dim = query.shape
     group, sequences = heads // kv_heads, len(batch.context_lengths)
@@ -78,8 +80,12 @@ def plan_launches(
             tiles=tiles,
             splits=max(splits, 1),
             least_span=least_span,
+            has_beams=batch.beams is not None and is_decode == (decode_tokens > 0),
         )
 
+    if batch.beams:
+        tiles = sequences * triton.cdiv(MOST_BEAM_READERS * group, prompt_tile.rows)
+        yield replace(launch(prompt_tile, tiles, False), splits=1, has_beams=True, is_shared=True)
     if batch.max_query_length > decode_tokens:
         yield launch(prompt_tile, tokens * group // prompt_tile.rows + sequences, is_decode=False)
     shortest = max(tokens - (sequences - 1) * batch.max_query_length, 1)

@@ -45,17 +45,16 @@ def paged_attention(
     output = query.new_empty(*query.shape[:2], value_cache.shape[3])
     group_size = query.shape[1] // key_cache.shape[1]
     spans = pairwise(batch.query_starts.tolist())
-    for (start, stop), length, blocks in zip(
-        spans, batch.context_lengths.tolist(), batch.block_tables.long(), strict=True
-    ):
+    for sequence, length in enumerate(batch.context_lengths.tolist()):
+        (start, stop), positions = next(spans), torch.arange(length, device=query.device)
+        blocks = batch.blocks_at(torch.full_like(positions, sequence), positions).long()
         keys, values = (
-            _gather(cache, blocks, length).repeat_interleave(group_size, 0)
+            _gather(cache, blocks, positions).repeat_interleave(group_size, 0)
             for cache in (key_cache, value_cache)
         )
         scores = query[start:stop].transpose(0, 1).float() @ keys.mT * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        positions = torch.arange(length, device=query.device)
         distance = torch.arange(length - (stop - start), length).to(positions)[:, None] - positions
         reach = distance[:, :1] % window + 1 if is_chunked else window or length
         hidden = ((distance < 0) | (distance >= reach)) & batch.is_causal
@@ -72,10 +71,10 @@ def paged_attention(
     return output
 
 
-def _gather(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
+def _gather(cache: Tensor, blocks: Tensor, positions: Tensor) -> Tensor:
     """One sequence's entries as float32 `[kv_heads, length, head_dim]`."""
-    used = blocks[: -(-length // cache.shape[2])]
-    return read_entries(cache, used).transpose(0, 1).flatten(1, 2)[:, :length].float()
+    heads = torch.arange(cache.shape[1], device=cache.device)[:, None]
+    return read_entries(cache, blocks, heads, positions % cache.shape[2]).float()
 
 
 def causal_conv(

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels.int8_cache import scales_of
-from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch, StateBatch
+from beamwright.kernels.interface import FLAT_BIASES, AttentionBatch, Beams, StateBatch
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
 from beamwright.kernels.quantized import Quantized
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
@@ -124,8 +124,9 @@ def _attention_trials(layer: AttentionLayer, normal: Normal) -> Iterator[Trial]:
     if layer.has_cross_attention:
         yield from _encoder_decoder_trials(layer, keys, values, normal)
         return
-    for lengths, window in (((1, 1), 0), ((66, 1), _WINDOW)) if layer.heads else ():
-        query, batch = normal(sum(lengths), layer.heads, layer.head_dim), _attention_batch(*lengths)
+    batches = (_attention_batch(1, 1), 0), (_attention_batch(66, 1), _WINDOW), (_beams_batch(), 0)
+    for batch, window in batches if layer.heads else ():
+        query = normal(int(batch.query_starts[-1]), layer.heads, layer.head_dim)
         reach = window or _WINDOW * layer.reach.is_chunked, layer.softcap, layer.reach.is_chunked
         yield (
             "paged_attention",
@@ -146,6 +147,8 @@ def _encoder_decoder_trials(
         query, batch = normal(67, layer.heads, layer.head_dim), _attention_batch(66, 1)
         batch.is_causal = is_causal
         yield "paged_attention", (query, keys, values, batch, *options, own)
+    query = normal(2, layer.heads, layer.head_dim)
+    yield "paged_attention", (query, keys, values, _beams_batch(), *options, biases)
 
 
 def _state_trial(layer: ConvLayer | ScanLayer, normal: Normal) -> Trial:
@@ -205,9 +208,19 @@ def _attention_batch(first: int, second: int) -> AttentionBatch:
     )
 
 
+def _beams_batch() -> AttentionBatch:
+    """Two beams, each of whose own tokens lies in another block."""
+    num_blocks, shared = _CONTEXT // BLOCK_SIZE, 5 * BLOCK_SIZE
+    tables = torch.arange(num_blocks, dtype=torch.int32).repeat(2, 1)
+    ancestors = torch.arange(2 * ANCESTOR_SPAN, dtype=torch.int32).view(2, -1) % num_blocks
+    beams = Beams(_int32(2, 0), _int32(shared, shared), ancestors)
+    lengths = _int32(shared + 21, shared + 21)
+    return AttentionBatch(_int32(0, 1, 2), lengths, tables, 1, _CONTEXT, beams=beams)
+
+
 def copy_to(value: Any, device: torch.device) -> Any:
     """A trial's argument, such that a kernel's writes leave the original alone."""
-    if isinstance(value, AttentionBatch | StateBatch):
+    if isinstance(value, AttentionBatch | Beams | StateBatch):
         return type(value)(*(copy_to(getattr(value, each.name), device) for each in fields(value)))
     if isinstance(value, TrialAdapters):
         return value.addresses_on(device)

@@ -32,7 +32,7 @@ from beamwright.kernels.cpu.native.threads import (
 )
 from beamwright.kernels.cpu.native.vectors import INT64
 
-_INTEGERS, _FLOATS = 26, 2
+_INTEGERS, _FLOATS = 29, 2
 _WORDS = 1 + _INTEGERS + _FLOATS
 _COMMAND = struct.Struct(f"{1 + _INTEGERS}q{_FLOATS}d")
 _HEADER_WORDS = 4
