@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,19 @@ def test_the_config_alone_is_enough_to_refuse(tmp_path, architecture, settings, 
 def test_a_config_that_cannot_be_read(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     assert "Cannot read the config" in refusal_of(check_supported, str(tmp_path), False)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"vocab_size": "384"}, "expected int, got str"),
+        ({"hidden_act": "SILU"}, "'SILU' is unknown"),
+    ],
+)
+def test_a_mistyped_value_is_explained(tmp_path, change, cause):
+    path = Path(save_tiny_model(tmp_path), "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert cause in refusal_of(load_runner, path.parent)
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,12 @@ def failures_as(context: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ConfigError(f"{context}: {cause}") from error
+        cause, _, rest = str(error).strip().partition("\n")
+        if cause.endswith(":"):
+            cause += " " + rest.strip().partition("\n")[0]
+        elif isinstance(error, KeyError) and error.args and cause == repr(error.args[0]):
+            cause = f"{cause} is unknown or missing."
+        raise ConfigError(f"{context}: {cause or type(error).__name__}") from error
 
 
 @contextmanager
