@@ -63,6 +63,13 @@ def test_logits_depend_on_neither_threads_nor_chunks(tmp_path, use_threads, dtyp
     assert torch.equal(all_logits(runner, chunks=[1, 7, 11, 40]), expected)
 
 
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_a_window_may_split_a_pair_of_values(tmp_path, kv_cache_dtype):
+    model = save_tiny_model(tmp_path, "mistral", sliding_window=71)
+    runner = load_runner(model, dtype="bfloat16", kernels="auto", kv_cache_dtype=kv_cache_dtype)
+    assert torch.equal(all_logits(runner, chunks=[1, 2, 7, 40]), all_logits(runner, chunks=[150]))
+
+
 def test_a_row_of_a_product_does_not_depend_on_the_row_count():
     linear, inputs = cpu.prepare_linear(torch.randn(40, 30), None), torch.randn(2 * TILE_ROWS, 30)
     expected = torch.cat([linear(row[None]) for row in inputs])

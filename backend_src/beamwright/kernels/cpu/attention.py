@@ -13,9 +13,9 @@ from torch import Tensor
 
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels.cpu.native.compiler import helper
-from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp, lanes_below
+from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp, lanes_below, rough_exp
 from beamwright.kernels.cpu.native.launch import InPlace, Kernel
-from beamwright.kernels.cpu.native.memory import clear, load, store
+from beamwright.kernels.cpu.native.memory import clear, load, store, store_pairs
 from beamwright.kernels.cpu.native.pointers import (
     Floats,
     Ints,
@@ -29,7 +29,13 @@ from beamwright.kernels.cpu.native.pointers import (
     per_word,
     prefetch,
 )
-from beamwright.kernels.cpu.native.tiles import PANEL, TILE_ROWS, multiply_tile, transpose_words
+from beamwright.kernels.cpu.native.tiles import (
+    PANEL,
+    TILE_ROWS,
+    as_factors,
+    multiply_tile,
+    transpose_words,
+)
 from beamwright.kernels.cpu.native.vectors import (
     LANES,
     count_from,
@@ -45,6 +51,8 @@ from beamwright.kernels.interface import AttentionBatch
 _CHUNK = 4 * BLOCK_SIZE
 _JOB_ROWS = 96
 _BLOCKS_AHEAD = 2
+_SLACK = 5.0
+"""How far a score may pass its row's peak before the sums are rescaled to a new one."""
 
 
 class _Settings(NamedTuple):
@@ -70,8 +78,10 @@ class _Scratch(NamedTuple):
     block: Values
     keys: Values
     """A chunk's keys, transposed: `_CHUNK` words a line."""
-    values: Floats
+    values: Any
+    """In bfloat16, a word holds two neighbouring tokens."""
     scores: Floats
+    weights: Any
     zeros: Floats
     sums: Floats
     peaks: Floats
@@ -160,8 +170,9 @@ def attention_kernel(
         local_like(query, _JOB_ROWS * padded),
         local_like(query, BLOCK_SIZE * padded),
         local_like(query, _CHUNK * padded),
-        local_floats(_CHUNK * padded_value),
+        local_like(as_factors(query), _CHUNK * padded_value),
         local_floats(TILE_ROWS * _CHUNK),
+        local_like(as_factors(query), TILE_ROWS * _CHUNK),
         local_floats(PANEL),
         local_floats(_JOB_ROWS * padded_value),
         local_floats(_JOB_ROWS),
@@ -255,6 +266,7 @@ def _attend(
     oldest = _oldest_seen(settings, first // group)
     end = _end_seen(settings, (first + rows - 1) // group, length)
     blocks, width = -(-end // BLOCK_SIZE), settings.padded_value
+    value_pack = per_word(scratch.values)
     for chunk in range(oldest - oldest % _CHUNK, end, _CHUNK):
         unseen = max(oldest - chunk, 0)
         for at in range(unseen - unseen % BLOCK_SIZE, min(end - chunk, _CHUNK), BLOCK_SIZE):
@@ -265,7 +277,8 @@ def _attend(
             else:
                 ahead = next_table[later % blocks] * stride + next_offset
             own = keys + block, values + block, to_scales
-            _unpack_block(scratch, settings, own, ahead - block, at)
+            _unpack_keys(scratch, settings, own, ahead - block, at)
+            _unpack_values(scratch, settings, own, (unseen - at, end - chunk - at), at)
         for row in range(0, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - row)
             seen = min(
@@ -278,41 +291,35 @@ def _attend(
                 right = scratch.keys + at * pack, _CHUNK * pack
                 scores, depth = (scratch.scores + at, _CHUNK), padded // pack
                 multiply_tile(count, depth, left, right, (scratch.zeros, 0), scores, None)
+            position, head = divmod(first + row, group)
             for member in range(count):
-                position, head = divmod(first + row + member, group)
                 visible = _end_seen(settings, position, length) - chunk
                 span = _oldest_seen(settings, position) - chunk, visible
                 bias = biases + head * settings.bias_width, chunk - position
-                weighed = scratch.scores + member * _CHUNK
-                _weigh(scratch, settings, weighed, row + member, span, bias)
+                _weigh(scratch, settings, member, row + member, span, bias)
+                position, head = (position, head + 1) if head + 1 < group else (position + 1, 0)
+            begin = unseen - unseen % value_pack
+            depth = -(-(seen - begin) // value_pack)
             for at in range(0, width, PANEL):
-                weights = scratch.scores + unseen, _CHUNK
-                contents = scratch.values + unseen * width + at, width
+                weights = scratch.weights + begin, _CHUNK
+                contents = (
+                    scratch.values + begin * width + at * value_pack,
+                    width * value_pack,
+                )
                 sums = scratch.sums + row * width + at, width
-                multiply_tile(count, seen - unseen, weights, contents, sums, sums, None)
+                multiply_tile(count, depth, weights, contents, sums, sums, None)
 
 
 @helper
-def _unpack_block(scratch: _Scratch, settings: _Settings, block: Any, ahead: int, at: int) -> None:
+def _unpack_keys(scratch: _Scratch, settings: _Settings, block: Any, ahead: int, at: int) -> None:
     """Puts a block at position `at` of the chunk, and prefetches one that lies `ahead` of it."""
-    keys, values, (to_key_scales, to_value_scales) = block
+    keys, values, (to_key_scales, _) = block
     head_dim, padded, pack = settings.head_dim, settings.padded, per_word(scratch.keys)
-    width, is_padded = settings.padded_value, padded > head_dim or is_int8(keys)
-    is_dense = width == settings.value_dim == settings.value_stride == head_dim and not is_int8(
-        keys
-    )
+    is_padded = padded > head_dim or is_int8(keys)
     key_scales = load(as_bfloats(keys + to_key_scales), LANES) if is_int8(keys) else spread(1)
-    value_scales = load(as_bfloats(values + to_value_scales), LANES) if is_int8(keys) else spread(1)
     for line in range(0, BLOCK_SIZE * head_dim, LANES * pack):
         prefetch(keys + ahead + line)
         prefetch(values + ahead + line)
-        for piece in range(pack if is_dense else 0):
-            element = line + piece * LANES
-            store(scratch.values + at * width + element, LANES, load(values + element, LANES))
-    for slot in range(0 if is_dense else BLOCK_SIZE):
-        value = values + slot * settings.value_stride
-        target = scratch.values + (at + slot) * width
-        _copy_padded(target, width, value, settings.value_dim, value_scales[slot])
     for slot in range(BLOCK_SIZE if is_padded else 0):
         key = keys + slot * head_dim
         _copy_padded(scratch.block + slot * padded, padded, key, head_dim, key_scales[slot])
@@ -323,19 +330,64 @@ def _unpack_block(scratch: _Scratch, settings: _Settings, block: Any, ahead: int
 
 
 @helper
+def _unpack_values(scratch: _Scratch, settings: _Settings, block: Any, span: Any, at: int) -> None:
+    """Slots outside the span become zeros: one may share a word with a seen one, and hold NaN."""
+    (_, values, (_, to_scales)), (first, stop) = block, span
+    width, stride, pack = settings.padded_value, settings.value_stride, per_word(scratch.values)
+    scales = load(as_bfloats(values + to_scales), LANES) if is_int8(values) else spread(1)
+    for slot in range(0, min(stop, BLOCK_SIZE), pack):
+        source, target = values + slot * stride, scratch.values + (at + slot) * width
+        for lane in range(0, width, LANES):
+            left = settings.value_dim - lane
+            even = load(source + lane, left) * (scales[slot] if is_int8(values) else 1.0)
+            if pack == 1:
+                store(target + lane, LANES, even)
+            else:
+                odd = load(source + stride + lane, left)
+                odd *= scales[slot + 1] if is_int8(values) else 1.0
+                even = even if slot >= first else spread(0)
+                store_pairs(target + 2 * lane, even, odd if slot + 1 < stop else spread(0))
+
+
+@helper
 def _weigh(
-    scratch: _Scratch, settings: _Settings, scores: Floats, row: int, span: Any, bias: Any
+    scratch: _Scratch, settings: _Settings, member: int, row: int, span: Any, bias: Any
 ) -> None:
-    """Turns a row's scores into weights. It sees that span of the chunk."""
-    biases, first_distance = bias
-    (oldest, visible), peaks = span, spread(scratch.peaks[row])
+    """Turns the scores of a tile's member into weights. It sees that span of the chunk."""
+    scores, weights = scratch.scores + member * _CHUNK, scratch.weights + member * _CHUNK
+    scale, peak, peaks = settings.scale, scratch.peaks[row], spread(-math.inf)
+    is_masked = span[0] > 0 or span[1] < _CHUNK
+    if is_masked or settings.softcap or settings.bias_width or scratch.slopes[row]:
+        _adjust(settings, scores, scratch.slopes[row], span, bias)
+        scale = 1.0
+    for at in range(0, _CHUNK, LANES):
+        peaks = larger(load(scores + at, LANES) * scale, peaks)
+    mass = load(scratch.masses + row * LANES, LANES)
+    if peaks - peak > _SLACK:
+        scratch.peaks[row] = lane_max(peaks)
+        fading, peak = exp(spread(peak - scratch.peaks[row])), scratch.peaks[row]
+        mass *= fading
+        for at in range(row * settings.padded_value, (row + 1) * settings.padded_value, LANES):
+            store(scratch.sums + at, LANES, load(scratch.sums + at, LANES) * fading)
+    for at in range(0, _CHUNK, LANES):
+        lowered = load(scores + at, LANES) * scale - peak
+        weight = rough_exp(lowered) if per_word(weights) > 1 else exp(lowered)
+        store(weights + at, LANES, weight)
+        mass += weight
+    store(scratch.masses + row * LANES, LANES, mass)
+
+
+@helper
+def _adjust(settings: _Settings, scores: Floats, slope: float, span: Any, bias: Any) -> None:
+    """Scales, caps, biases and masks a row's scores."""
+    (biases, first_distance), (oldest, visible) = bias, span
     for at in range(0, _CHUNK, LANES):
         scaled = load(scores + at, LANES) * settings.scale
         if settings.softcap:
             growth = exp(scaled * (2 / settings.softcap))
             scaled = (growth - 1) / (growth + 1) * settings.softcap
-        if scratch.slopes[row]:
-            scaled += (to_floats(count_from(at + 1)) - visible) * scratch.slopes[row]
+        if slope:
+            scaled += (to_floats(count_from(at + 1)) - visible) * slope
         if settings.bias_width:
             column = settings.bias_width // 2 + first_distance + at
             scaled += load(biases + min(max(column, 0), settings.bias_width - LANES), LANES)
@@ -343,15 +395,3 @@ def _weigh(
             shown = lanes_below(visible - at) & ~lanes_below(oldest - at)
             scaled = select(shown, scaled, -math.inf)
         store(scores + at, LANES, scaled)
-        peaks = larger(scaled, peaks)
-    peak = lane_max(peaks)
-    fading = exp(spread(scratch.peaks[row] - peak))
-    mass = load(scratch.masses + row * LANES, LANES) * fading
-    for at in range(0, _CHUNK, LANES):
-        weights = exp(load(scores + at, LANES) - peak)
-        store(scores + at, LANES, weights)
-        mass += weights
-    store(scratch.masses + row * LANES, LANES, mass)
-    scratch.peaks[row] = peak
-    for at in range(row * settings.padded_value, (row + 1) * settings.padded_value, LANES):
-        store(scratch.sums + at, LANES, load(scratch.sums + at, LANES) * fading)

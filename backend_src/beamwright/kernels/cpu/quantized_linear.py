@@ -54,7 +54,7 @@ from beamwright.kernels.quantized import BITS, FACTORS, OWN_GROUP, UNIT_SPAN, Qu
 _BLOCK_WORDS = 2**16
 """Input that is multiplied by every panel before more is read: it should stay in level 2."""
 _LEAST_BLOCK_ROWS = 96
-_STREAM_AHEAD = 4096
+_STREAM_AHEAD = 2048
 """Bytes between what a single tile reads and what it prefetches."""
 _FACTOR_TYPES = (torch.float16, torch.bfloat16, torch.int8, torch.float32)
 _SCALES, _ZEROS, _OFFSETS, _SCALE_UNITS, _OFFSET_UNITS = range(0, 3 * len(FACTORS), 3)

@@ -13,8 +13,8 @@ from numba.core import cgutils
 
 from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.pointers import Floats, Values, intrinsic, prefetch
-from beamwright.kernels.cpu.native.tiles import FEATURES, PANEL
-from beamwright.kernels.cpu.native.vectors import INT64, LANES
+from beamwright.kernels.cpu.native.tiles import PANEL
+from beamwright.kernels.cpu.native.vectors import FEATURES, INT64, LANES
 
 ROWS = 2 * LANES
 _LINE = 2 * PANEL

@@ -7,8 +7,10 @@ from beamwright.kernels.cpu.native.vectors import (
     Lanes,
     bits_of,
     from_bits,
+    larger,
     multiply_add,
     select,
+    spread,
 )
 
 FLOAT_MAX = 3.4028234663852886e38
@@ -27,6 +29,16 @@ def exp(x: Lanes) -> Lanes:
     series = multiply_add(multiply_add(multiply_add(series, rest, 1 / 24), rest, 1 / 6), rest, 0.5)
     series = multiply_add(multiply_add(series, rest, 1.0), rest, 1.0)
     return select(x < -87.0, 0.0, series * from_bits(bits_of(rounded) + 127 << 23))
+
+
+@helper
+def rough_exp(x: Lanes) -> Lanes:
+    """Within 0.011%, for results bound for bfloat16. Zero below -88; `x` is at most 88, or NaN."""
+    power = larger(spread(-127), x * _LOG2_E)
+    rounded = power + (ROUNDER + 127)
+    rest = power - (rounded - (ROUNDER + 127))
+    series = multiply_add(multiply_add(rest, 0.05500893, 0.24221096), rest, 0.69328293)
+    return multiply_add(series, rest, 1.0) * from_bits(bits_of(rounded) << 23)
 
 
 @helper

@@ -11,14 +11,17 @@ from numba import types
 from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.pointers import Floats, call, intrinsic
 from beamwright.kernels.cpu.native.vectors import (
+    BFLOAT,
     FLOAT_VECTOR,
     FLOATS,
+    HAS_BFLOAT,
     INT16,
     INT32,
     INT64,
     LANES,
     WORDS,
     emit_spread,
+    shuffle,
     spread,
 )
 
@@ -37,6 +40,9 @@ def emit_widen(builder: Any, stored: Any, element: str) -> Any:
 
 
 def _emit_narrow(builder: Any, vector: Any, element: str) -> Any:
+    if element == "bfloat16" and HAS_BFLOAT:
+        name, kind = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES)
+        return builder.bitcast(call(builder, name, kind, vector), _SHORTS)
     if element == "bfloat16":
         bits = builder.bitcast(vector, WORDS)
         odd = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1))
@@ -107,7 +113,7 @@ def load_logits(_: Any, pointer: Any, count: Any) -> Any:
 
 @intrinsic
 def store(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
-    """Rounds to nearest, as torch does."""
+    """Rounds to nearest, as torch does. A subnormal may become zero in bfloat16."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, stored = args[0], _emit_narrow(builder, args[2], pointer.element)
@@ -120,6 +126,18 @@ def store(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
                 call(builder, name, ir.VoidType(), stored, address, INT32(1), flags)
 
     return types.none(pointer, types.int64, FLOAT_VECTOR), emit
+
+
+@intrinsic
+def store_pairs(_: Any, pointer: Any, evens: Any, odds: Any) -> Any:
+    """Two whole vectors, with their lanes in turn."""
+    order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        narrow = (_emit_narrow(builder, vector, pointer.element) for vector in args[1:])
+        write(builder, args[0], shuffle(builder, next(narrow), next(narrow), order))
+
+    return types.none(pointer, FLOAT_VECTOR, FLOAT_VECTOR), emit
 
 
 @helper

@@ -14,8 +14,9 @@ from numba.core import cgutils
 
 from beamwright.kernels.cpu.native.memory import emit_widen, read, write
 from beamwright.kernels.cpu.native.pointers import call, emit_prefetch, intrinsic
-from beamwright.kernels.cpu.native.tiles import FEATURES, PANEL, by_heights
+from beamwright.kernels.cpu.native.tiles import PANEL, by_heights
 from beamwright.kernels.cpu.native.vectors import (
+    FEATURES,
     FLOAT_VECTOR,
     FLOATS,
     INT16,
@@ -157,7 +158,7 @@ def _emit_tile(builder: Any, first: Any, height: int, form: Form, args: Any) -> 
         coming = builder.gep(next_bytes, [builder.mul(step.index, pace)])
         # Whole tiles come several to a panel, and share the next one's lines between them.
         for offset in range(0, step_bytes // (4 if height == PACKED_ROWS else 1), 64):
-            emit_prefetch(builder, at(coming, offset), level=2 if height == PACKED_ROWS else 1)
+            emit_prefetch(builder, at(coming, offset))
         starts = [
             FLOATS(None) if is_float else spread_word(r, words + 1, INT32) for r in range(height)
         ]

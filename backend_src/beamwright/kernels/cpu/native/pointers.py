@@ -170,8 +170,9 @@ def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
     return types.none(target, target, types.int64), emit
 
 
-def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
-    for_reading, locality, as_data = (ir.IntType(32)(value) for value in (0, 4 - level, 1))
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Into level 2, which keeps more reads in flight than level 1."""
+    for_reading, locality, as_data = (ir.IntType(32)(value) for value in (0, 2, 1))
     address = builder.bitcast(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
 

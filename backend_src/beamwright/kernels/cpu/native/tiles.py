@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils, codegen
+from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
 from beamwright.kernels.cpu.native.memory import emit_widen, read, write
-from beamwright.kernels.cpu.native.pointers import call, emit_prefetch, intrinsic
+from beamwright.kernels.cpu.native.pointers import Pointer, call, emit_prefetch, intrinsic
 from beamwright.kernels.cpu.native.vectors import (
+    BFLOAT,
+    FEATURES,
     FLOATS,
+    HAS_BFLOAT,
     INT16,
     INT32,
     INT64,
@@ -26,14 +29,12 @@ from beamwright.kernels.cpu.native.vectors import (
     shuffle,
 )
 
-_ASKED_FOR = vars(config)["CPU_FEATURES"]
-FEATURES = (codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR).split(",")
-
 PANEL = 2 * LANES
 _HEIGHTS = (12, 8, 4, 3, 2, 1) if "+avx512f" in FEATURES else (2, 1)
 """The row counts that have a loop of their own. Others are sums of these."""
 TILE_ROWS = _HEIGHTS[0]
 """As many rows of sums as stay in registers."""
+_BFLOAT_PAIRS = ir.VectorType(BFLOAT, 2 * LANES)
 
 
 def fill_panels(panels: Tensor, matrix: Tensor) -> None:
@@ -43,14 +44,6 @@ def fill_panels(panels: Tensor, matrix: Tensor) -> None:
     columns[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL))
     columns[whole:, :rest] = matrix[whole * PANEL :]
     columns[whole:, rest:] = 0
-
-
-class _BFloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 
 
 def _split_pairs(builder: Any, words: Any, element: str) -> list[Any]:
@@ -66,7 +59,7 @@ def _split_pairs(builder: Any, words: Any, element: str) -> list[Any]:
 
 def _add_products(builder: Any, sums: Any, left: Any, right: Any, elements: Any) -> Any:
     """`left` is one vector of words, or two of float32 where `right` holds 16-bit pairs."""
-    if elements == ("bfloat16", "bfloat16") and "+avx512bf16" in FEATURES:
+    if elements == ("bfloat16", "bfloat16") and HAS_BFLOAT:
         pairs = (builder.bitcast(words, _BFLOAT_PAIRS) for words in (*left, right))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
     lefts = [each for words in left for each in _split_pairs(builder, words, elements[0])]
@@ -135,6 +128,15 @@ def multiply_tile(
             _emit_tile(builder, first, height, elements, [*args[1:-1], prefetched])
 
     return types.none(types.int64, types.int64, left, right, initial, output, ahead), emit
+
+
+@intrinsic
+def as_factors(_: Any, pointer: Any) -> Any:
+    """The same address, with the elements that multiply fastest among those that hold its own."""
+    factors = Pointer("bfloat16" if pointer.element == "bfloat16" and HAS_BFLOAT else "float32")
+    return factors(pointer), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(factors)
+    )
 
 
 @intrinsic

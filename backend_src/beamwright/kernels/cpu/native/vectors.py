@@ -9,9 +9,14 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import config, extending, types
+from numba.core import codegen
 
 from beamwright.kernels.cpu.native.pointers import call, define, intrinsic
+
+_ASKED_FOR = vars(config)["CPU_FEATURES"]
+FEATURES = (codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR).split(",")
+HAS_BFLOAT = "+avx512bf16" in FEATURES
 
 LANES = 16
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -20,6 +25,14 @@ _FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 Lanes = Any
 """The annotation of a vector."""
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloat()
 
 
 class Vector(types.Type):
