@@ -13,7 +13,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
-.PHONY: test-all bench-vllm bench-formats templates frameworks load
+.PHONY: test-all bench-formats templates frameworks load
 
 install: .venv/.installed
 
@@ -36,12 +36,10 @@ lint: install
 bench: install
 	$(BIN)/python -m scripts.bench $(ARGS)
 
-bench-peers: install .venv-peers/.installed
-	$(BIN)/python -m scripts.bench.serving --peers .venv-peers $(ARGS)
-	$(BIN)/python -m scripts.bench.seq2seq --peers .venv-peers
-
-bench-vllm: install .venv-vllm/.installed
-	$(BIN)/python -m scripts.bench.serving --vllm .venv-vllm --bits 16 --engines Beamwright vLLM
+# SEQ2SEQ=no leaves out translation and speech.
+bench-peers: install .venv-peers/.installed .venv-vllm/.installed
+	$(BIN)/python -m scripts.bench.serving --peers .venv-peers --vllm .venv-vllm $(ARGS)
+	$(if $(filter no,$(SEQ2SEQ)),,$(BIN)/python -m scripts.bench.seq2seq --peers .venv-peers)
 
 bench-formats: install .venv-formats/.installed
 	$(BIN)/python -m scripts.bench.formats --tools .venv-formats $(ARGS)

@@ -7,6 +7,7 @@ import pytest
 from scripts.bench import harness, publish
 from scripts.bench.__main__ import NAMES
 from scripts.bench.harness import Table
+from scripts.bench.serving import merged
 from scripts.bench.workloads import WORKLOADS
 
 RATES = Table("Rates", ["Workload", "Ours", "A <b> & c", "Ratio"], [["single", 80.0, 20.0, "4 ×"]])
@@ -38,6 +39,12 @@ def test_publishing_replaces_only_what_was_measured(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_page_has_a_place_for_every_benchmark(name):
     assert f"<!-- bench {name} -->" in publish.PAGE.read_text()
+
+
+def test_a_run_of_some_workloads_keeps_the_others():
+    old = {"single": 1.0, "batch": 2.0, "peaks": {"core": 9, "server": 1}}
+    new = {"single": 3.0, "peaks": {"core": 5, "server": 2}}
+    assert merged(old, new) == {"single": 3.0, "batch": 2.0, "peaks": {"core": 9, "server": 2}}
 
 
 def test_a_short_output_stops_the_benchmark():

@@ -73,9 +73,11 @@ def llama_server(build: LlamaCpp, bits: int) -> Iterator[OtherServer]:
 def vllm_server(environment: Path) -> Iterator[OtherServer]:
     # Its `vllm` command looks for a distribution of that name, which the CPU build is not.
     program = environment / "bin" / "python", "-m", "vllm.entrypoints.openai.api_server"
-    command = [*program, f"--model={MODEL}", "--dtype=bfloat16"]
+    # Compiling the model would add minutes to its start.
+    command = [*program, f"--model={MODEL}", "--dtype=bfloat16", "--enforce-eager"]
     settings = {
         "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
         "VLLM_CPU_KVCACHE_SPACE": "1",
         # It would leave one core to its front end.
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",

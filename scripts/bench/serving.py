@@ -41,7 +41,7 @@ QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
 OURS, IN_PROCESS = "Beamwright", "in-process"
 OTHERS = ("llama.cpp", "OpenVINO GenAI", "vLLM", "CTranslate2", "transformers")
 FOLDER = RESULTS / "serving"
-_PLAIN = [each for each in WORKLOADS if each.beam_width == 1]
+_NAMES = [each.name for each in WORKLOADS]
 _STREAMED = WORKLOADS[:2]
 _WARM_UP_TOKENS = 3
 
@@ -88,22 +88,25 @@ async def served(url: str, is_streamed: bool, workload: Workload) -> tuple[float
     return elapsed, median(firsts), median(gaps)
 
 
-def through_triton(bits: int, workloads: Sequence[Workload], repeats: int) -> Figures:
+def server_flags(bits: int) -> list[str]:
     settings = SETTINGS | {"quantization": QUANTIZATIONS[bits]}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    with running_server(*flags) as server:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def through_triton(bits: int, workloads: Sequence[Workload], repeats: int) -> Figures:
+    with running_server(*server_flags(bits)) as server:
 
         def run(is_streamed: bool, workload: Workload) -> tuple[float, float, float]:
             return asyncio.run(served(server.grpc_url, is_streamed, workload))
 
         figures = medians(lambda each: run(False, each)[0], workloads, repeats)
-        for each in _STREAMED:
+        for each in filter(_STREAMED.__contains__, workloads):
             columns = zip(*rounds(partial(run, True), each, repeats), strict=True)
             figures[f"{each.name}, streamed"] = list(map(median, columns))
         return figures | {"peaks": server_peaks(server)}
 
 
-def in_process(bits: int, repeats: int) -> Figures:
+def in_process(bits: int, workloads: Sequence[Workload], repeats: int) -> Figures:
     from beamwright import LLM
 
     def run(workload: Workload) -> float:
@@ -111,18 +114,23 @@ def in_process(bits: int, repeats: int) -> Figures:
         return seconds(partial(llm.generate, prompts, progress=False, **workload.fields))
 
     with LLM(**SETTINGS, quantization=QUANTIZATIONS[bits]) as llm:
-        return medians(run, _STREAMED, repeats)
+        return medians(run, [each for each in workloads if each in _STREAMED], repeats)
 
 
-def server_peaks(server: Server) -> dict[str, int]:
-    """Triton names a model's process by the path of its model.py."""
-    peaks = {}
+def server_processes(server: Server) -> dict[str, int]:
+    """Their ids. Triton names a model's process by the path of its model.py."""
+    found = {}
     for process in psutil.Process(server.process.pid).children(recursive=True):
         models = [
             Path(word).parents[1].name for word in process.cmdline() if word.endswith("model.py")
         ]
         if models or process.name() == "tritonserver":
-            peaks[f"`{(models or [process.name()])[0]}`"] = peak_bytes(process.pid)
+            found[f"`{(models or [process.name()])[0]}`"] = process.pid
+    return found
+
+
+def server_peaks(server: Server) -> dict[str, int]:
+    peaks = {name: peak_bytes(each) for name, each in server_processes(server).items()}
     return dict(sorted(peaks.items(), key=lambda item: -item[1]))
 
 
@@ -130,7 +138,9 @@ def contenders(
     bits: int, arguments: argparse.Namespace
 ) -> Iterator[tuple[str, Callable[[], Figures]]]:
     """Beams are compared at 16 bits, and only with the libraries."""
-    workloads, repeats = WORKLOADS if bits == 16 else _PLAIN, arguments.repeats
+    chosen = [each for each in WORKLOADS if each.name in arguments.workloads]
+    plain = [each for each in chosen if each.beam_width == 1]
+    workloads, repeats = chosen if bits == 16 else plain, arguments.repeats
 
     def other(name: str, start: Callable[[], Any], own: Sequence[Workload]) -> Any:
         def run() -> Figures:
@@ -146,14 +156,14 @@ def contenders(
         return other(name, lambda: closing(Peer(python, name, bits)), workloads)
 
     yield OURS, partial(through_triton, bits, workloads, repeats)
-    yield IN_PROCESS, partial(run_alone, in_process, bits, repeats)
+    yield IN_PROCESS, partial(run_alone, in_process, bits, workloads, repeats)
     if arguments.llama_cpp:
-        yield other("llama.cpp", partial(llama_server, LlamaCpp(arguments.llama_cpp), bits), _PLAIN)
+        yield other("llama.cpp", partial(llama_server, LlamaCpp(arguments.llama_cpp), bits), plain)
     if arguments.peers:
         yield library("OpenVINO GenAI", arguments.peers)
     if bits == 16:
         if arguments.vllm:
-            yield other("vLLM", partial(vllm_server, arguments.vllm.absolute()), _PLAIN)
+            yield other("vLLM", partial(vllm_server, arguments.vllm.absolute()), plain)
         if arguments.peers:
             yield library("CTranslate2", arguments.peers)
         yield library("transformers", Path(sys.prefix))
@@ -165,6 +175,13 @@ def _path(name: str, bits: int) -> Path:
 
 def _kept(name: str, bits: int) -> Figures:
     return json.loads(_path(name, bits).read_text()) if _path(name, bits).exists() else {}
+
+
+def merged(old: Figures, new: Figures) -> Figures:
+    """After a run of some workloads, the others' figures stay, and so do their higher peaks."""
+    before = old.get("peaks", {})
+    peaks = {key: max(size, before.get(key, 0)) for key, size in new.get("peaks", {}).items()}
+    return old | new | {"peaks": peaks}
 
 
 def rates_table() -> Table:
@@ -214,6 +231,7 @@ def main() -> None:
     parser.add_argument("--vllm", type=Path, help="an environment with vLLM's CPU build")
     parser.add_argument("--llama-cpp", type=Path, help="its folder, built into build/bin")
     parser.add_argument("--bits", type=int, nargs="+", choices=QUANTIZATIONS, default=QUANTIZATIONS)
+    parser.add_argument("--workloads", nargs="+", choices=_NAMES, default=_NAMES)
     parser.add_argument("--engines", nargs="*", choices=(OURS, IN_PROCESS, *OTHERS))
     parser.add_argument("--repeats", type=int, default=3, help="rounds to take the median of")
     arguments = parser.parse_args()
@@ -222,7 +240,9 @@ def main() -> None:
         for name, run in contenders(bits, arguments):
             if arguments.engines is None or name in arguments.engines:
                 print(f"Timing {name} at {bits} bits.", file=sys.stderr)
-                _path(name, bits).write_text(json.dumps(run()))
+                is_whole = set(arguments.workloads) == set(_NAMES)
+                figures = merged({} if is_whole else _kept(name, bits), run())
+                _path(name, bits).write_text(json.dumps(figures))
     report("serving", rates_table(), streaming_table(), memory_table())
 
 
