@@ -157,12 +157,12 @@ def contenders(
 
     yield OURS, partial(through_triton, bits, workloads, repeats)
     yield IN_PROCESS, partial(run_alone, in_process, bits, workloads, repeats)
-    if arguments.llama_cpp:
+    if arguments.llama_cpp and plain:
         yield other("llama.cpp", partial(llama_server, LlamaCpp(arguments.llama_cpp), bits), plain)
     if arguments.peers:
         yield library("OpenVINO GenAI", arguments.peers)
     if bits == 16:
-        if arguments.vllm:
+        if arguments.vllm and plain:
             yield other("vLLM", partial(vllm_server, arguments.vllm.absolute()), plain)
         if arguments.peers:
             yield library("CTranslate2", arguments.peers)
