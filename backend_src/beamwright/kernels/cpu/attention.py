@@ -2,7 +2,8 @@
 
 A job is up to `_JOB_ROWS` queries that share a KV head. It walks the cache a chunk at a time,
 turns each chunk into panels once, and multiplies all its queries by them. Chunks start at fixed
-positions, so a query's result does not depend on how its prompt was split into steps.
+positions, so a query's result does not depend on how its prompt was split into steps, nor on
+whether it shares a job with other beams of its search.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from beamwright.engine_config import BLOCK_SIZE
+from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels.cpu.native.compiler import helper
 from beamwright.kernels.cpu.native.functions import FLOAT_MAX, exp, lanes_below, rough_exp
 from beamwright.kernels.cpu.native.launch import InPlace, Kernel
@@ -23,6 +24,7 @@ from beamwright.kernels.cpu.native.pointers import (
     Values,
     as_bfloats,
     cast_like,
+    copy,
     is_int8,
     local_floats,
     local_like,
@@ -88,6 +90,8 @@ class _Scratch(NamedTuple):
     slopes: Floats
     masses: Floats
     """`LANES` partial sums of weights a row."""
+    gathered: Stored
+    """One head of a block whose slots come from a beam's ancestors: keys, values, their scales."""
 
 
 def paged_attention(
@@ -110,9 +114,14 @@ def paged_attention(
         *(query, heads * head_dim, heads, *cache_arguments(key_cache, value_cache)),
         *(batch.query_starts, batch.context_lengths, batch.block_tables, *batch.block_tables.shape),
         *(scale, window, softcap, is_chunked, sinks, slopes, batch.is_causal),
-        *(biases, 0 if biases is None else biases.shape[1], output),
+        *(biases, 0 if biases is None else biases.shape[1], *beam_arguments(batch), output),
     )
     return output
+
+
+def beam_arguments(batch: AttentionBatch) -> tuple[Tensor | None, ...]:
+    beams = batch.beams
+    return (beams.readers, beams.shared_lengths, beams.ancestors) if beams else (None,) * 3
 
 
 def cache_arguments(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
@@ -148,6 +157,9 @@ def attention_kernel(
     is_causal: int,
     biases: Floats,
     bias_width: int,
+    readers: Ints,
+    shared_lengths: Ints,
+    ancestors: Ints,
     output: Values,
 ) -> None:
     group = heads // kv_heads
@@ -178,15 +190,22 @@ def attention_kernel(
         local_floats(_JOB_ROWS),
         local_floats(_JOB_ROWS),
         local_floats(_JOB_ROWS * LANES),
+        local_like(key_cache, BLOCK_SIZE * (head_dim + value_stride + 4)),
     )
     clear(scratch.zeros, PANEL)
     head_size, job = BLOCK_SIZE * head_dim, -1
     for sequence in range(sequences):
         start, stop = query_starts[sequence], query_starts[sequence + 1]
-        table, length = block_tables + sequence * table_width, context_lengths[sequence]
+        count, length = readers[sequence] if readers else 1, context_lengths[sequence]
+        shared = shared_lengths[sequence] if readers else 0
+        stop, most = (stop, _JOB_ROWS) if count == 1 else (start + count, _whole_beams(group))
         # Row r of a KV head is its query r % group, of token r // group.
-        for first in range(start * group, stop * group, _JOB_ROWS):
-            rows = min(_JOB_ROWS, stop * group - first)
+        for first in range(start * group, stop * group, most):
+            rows = min(most, stop * group - first)
+            member = sequence + (first // group - start) * (count > 1)
+            table = block_tables + member * table_width
+            lineage = ancestors + member * ANCESTOR_SPAN if readers else ancestors
+            beams = count > 1 and rows > group, shared, lineage, table_width
             for head in range(kv_heads):
                 job += 1
                 if job % parts != part:
@@ -200,12 +219,22 @@ def attention_kernel(
                 cache = key_cache + head * head_size, values, table, block_stride, to_scales
                 # Where this part's next job reads, if the sequences are decoding.
                 onward, next_head = divmod(head + parts, kv_heads)
-                next_table = block_tables + min(sequence + onward, sequences - 1) * table_width
+                next_table = block_tables + min(member + onward, sequences - 1) * table_width
                 following = next_table, (next_head - head) * head_size
-                own = first + (length - stop) * group, rows, biases + head * group * bias_width
-                _attend(scratch, settings, cache, following, own, length)
+                placed = first - (stop if count == 1 else first // group + 1) * group
+                own = placed + length * group, rows, biases + head * group * bias_width
+                _attend(scratch, settings, cache, following, own, length, beams)
                 results = output + head * group * value_dim
                 _finish(scratch, settings, results, heads * value_dim, first, rows)
+
+
+@helper
+def _whole_beams(group: int) -> int:
+    """Rows of a job of beams. A beam with more rows than a job is cut evenly."""
+    rows = _JOB_ROWS
+    while rows % group if group <= _JOB_ROWS else group % rows:
+        rows -= 1
+    return rows
 
 
 @helper
@@ -257,57 +286,99 @@ def _finish(
 
 @helper
 def _attend(
-    scratch: _Scratch, settings: _Settings, cache: Any, following: Any, job: Any, length: int
+    scratch: _Scratch,
+    settings: _Settings,
+    cache: Any,
+    following: Any,
+    job: Any,
+    length: int,
+    beams: Any,
 ) -> None:
-    """The query in row r stands at position (first + r) // group."""
-    first, rows, biases = job
-    (keys, values, table, stride, to_scales), (next_table, next_offset) = cache, following
-    group, padded, pack = settings.group, settings.padded, per_word(scratch.keys)
+    """The query in row r stands at position (first + r) // group, or all at one if they are beams.
+
+    Those take the chunks that they share together, and the others one beam at a time.
+    """
+    (first, rows, biases), (are_beams, shared, ancestors, table_width) = job, beams
+    keys, values, tables, stride, to_scales = cache
+    (next_table, next_offset), group = following, settings.group
     oldest = _oldest_seen(settings, first // group)
-    end = _end_seen(settings, (first + rows - 1) // group, length)
-    blocks, width = -(-end // BLOCK_SIZE), settings.padded_value
-    value_pack = per_word(scratch.values)
+    end = length if are_beams else _end_seen(settings, (first + rows - 1) // group, length)
+    blocks, is_traced = -(-end // BLOCK_SIZE), ancestors[0] >= 0 if ancestors else False
     for chunk in range(oldest - oldest % _CHUNK, end, _CHUNK):
         unseen = max(oldest - chunk, 0)
-        for at in range(unseen - unseen % BLOCK_SIZE, min(end - chunk, _CHUNK), BLOCK_SIZE):
-            index = (chunk + at) // BLOCK_SIZE
-            block, later = table[index] * stride, index + _BLOCKS_AHEAD
-            if later < blocks:
-                ahead = table[later] * stride
-            else:
-                ahead = next_table[later % blocks] * stride + next_offset
-            own = keys + block, values + block, to_scales
-            _unpack_keys(scratch, settings, own, ahead - block, at)
-            _unpack_values(scratch, settings, own, (unseen - at, end - chunk - at), at)
-        for row in range(0, rows, TILE_ROWS):
-            count = min(TILE_ROWS, rows - row)
-            seen = min(
-                _end_seen(settings, (first + row + count - 1) // group, length) - chunk, _CHUNK
-            )
-            if seen <= unseen:
-                continue
-            for at in range(0, seen, PANEL):
-                left = scratch.queries + row * padded, padded
-                right = scratch.keys + at * pack, _CHUNK * pack
-                scores, depth = (scratch.scores + at, _CHUNK), padded // pack
-                multiply_tile(count, depth, left, right, (scratch.zeros, 0), scores, None)
-            position, head = divmod(first + row, group)
-            for member in range(count):
-                visible = _end_seen(settings, position, length) - chunk
-                span = _oldest_seen(settings, position) - chunk, visible
-                bias = biases + head * settings.bias_width, chunk - position
-                _weigh(scratch, settings, member, row + member, span, bias)
-                position, head = (position, head + 1) if head + 1 < group else (position + 1, 0)
-            begin = unseen - unseen % value_pack
-            depth = -(-(seen - begin) // value_pack)
-            for at in range(0, width, PANEL):
-                weights = scratch.weights + begin, _CHUNK
-                contents = (
-                    scratch.values + begin * width + at * value_pack,
-                    width * value_pack,
-                )
-                sums = scratch.sums + row * width + at, width
-                multiply_tile(count, depth, weights, contents, sums, sums, None)
+        height = group if are_beams and chunk + _CHUNK > shared else rows
+        for beam in range(rows // height):
+            table, known = tables + beam * table_width, shared - chunk if beam else 0
+            for at in range(unseen - unseen % BLOCK_SIZE, min(end - chunk, _CHUNK), BLOCK_SIZE):
+                if at < known:
+                    continue
+                index, span = (chunk + at) // BLOCK_SIZE, (unseen - at, end - chunk - at)
+                if is_traced and chunk + at >= shared:
+                    lineage = ancestors + beam * ANCESTOR_SPAN + (chunk + at - shared)
+                    own, ahead = _gather(scratch, settings, cache, lineage, span), 0
+                else:
+                    block, later = table[index] * stride, index + _BLOCKS_AHEAD
+                    if later < blocks:
+                        ahead = table[later] * stride - block
+                    else:
+                        ahead = next_table[later % blocks] * stride + next_offset - block
+                    own = keys + block, values + block, to_scales
+                _unpack_keys(scratch, settings, own, ahead, at)
+                _unpack_values(scratch, settings, own, span, at)
+            tiles = beam * height, (beam + 1) * height, first, are_beams
+            _absorb_chunk(scratch, settings, tiles, (chunk, unseen, length), biases)
+
+
+@helper
+def _absorb_chunk(
+    scratch: _Scratch, settings: _Settings, tiles: Any, keys: Any, biases: Floats
+) -> None:
+    (start, stop, first, are_beams), (chunk, unseen, length) = tiles, keys
+    group, padded, width = settings.group, settings.padded, settings.padded_value
+    pack, value_pack = per_word(scratch.keys), per_word(scratch.values)
+    for row in range(start, stop, TILE_ROWS):
+        count = min(TILE_ROWS, stop - row)
+        last = length - 1 if are_beams else (first + row + count - 1) // group
+        seen = min(_end_seen(settings, last, length) - chunk, _CHUNK)
+        if seen <= unseen:
+            continue
+        for at in range(0, seen, PANEL):
+            left = scratch.queries + row * padded, padded
+            right = scratch.keys + at * pack, _CHUNK * pack
+            scores, depth = (scratch.scores + at, _CHUNK), padded // pack
+            multiply_tile(count, depth, left, right, (scratch.zeros, 0), scores, None)
+        token, head = divmod(first + row, group)
+        for member in range(count):
+            position = min(token, last)
+            visible = _end_seen(settings, position, length) - chunk
+            span = _oldest_seen(settings, position) - chunk, visible
+            bias = biases + head * settings.bias_width, chunk - position
+            _weigh(scratch, settings, member, row + member, span, bias)
+            token, head = (token, head + 1) if head + 1 < group else (token + 1, 0)
+        begin = unseen - unseen % value_pack
+        depth = -(-(seen - begin) // value_pack)
+        for at in range(0, width, PANEL):
+            weights = scratch.weights + begin, _CHUNK
+            contents = scratch.values + begin * width + at * value_pack, width * value_pack
+            sums = scratch.sums + row * width + at, width
+            multiply_tile(count, depth, weights, contents, sums, sums, None)
+
+
+@helper
+def _gather(scratch: _Scratch, settings: _Settings, cache: Any, blocks: Ints, span: Any) -> Any:
+    """Puts a block together from the one that holds each slot of the span."""
+    keys, values, _, stride, (to_key_scales, to_value_scales) = cache
+    head_dim, value_stride = settings.head_dim, settings.value_stride
+    own_keys, own_values = scratch.gathered, scratch.gathered + BLOCK_SIZE * head_dim
+    to_scales = BLOCK_SIZE * (head_dim + value_stride), BLOCK_SIZE * (value_stride + 2)
+    for slot in range(max(span[0], 0), min(span[1], BLOCK_SIZE)):
+        key, value = keys + blocks[slot] * stride, values + blocks[slot] * stride
+        copy(own_keys + slot * head_dim, key + slot * head_dim, head_dim)
+        copy(own_values + slot * value_stride, value + slot * value_stride, settings.value_dim)
+        if is_int8(keys):
+            copy(own_keys + to_scales[0] + 2 * slot, key + to_key_scales + 2 * slot, 2)
+            copy(own_values + to_scales[1] + 2 * slot, value + to_value_scales + 2 * slot, 2)
+    return own_keys, own_values, to_scales
 
 
 @helper
