@@ -1,6 +1,7 @@
 """Wide beams over a catalogue: a step against its matrix products, and the trie's own cost."""
 
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -53,7 +54,7 @@ def random_items(count: int) -> np.ndarray:
 
 
 def search(llm: LLM, prompt: list[int]) -> RequestOutput:
-    return llm.generate(prompt, **_SEARCH)
+    return llm.generate(prompt, return_log_probs=True, **_SEARCH)
 
 
 def time_search(llm: LLM) -> tuple[float, float, float]:
@@ -84,7 +85,7 @@ def time_products(batch: Batch) -> float:
     network = batch.runner.network
     layers = [p for one in network._layers for p in (one.qkv, one.output, one.gate_up, one.down)]
     inputs = {p.in_features: torch.randn(WIDTH, p.in_features, dtype=p.dtype) for p in layers}
-    narrow = next(iter(network._head._narrow_heads.values()), None)
+    narrow = next(reversed(network._head._narrow_heads.values()), None)
     head = narrow[1] if narrow else network._head.linear
 
     def multiply() -> None:
@@ -121,9 +122,9 @@ def measure_load(path: Path) -> tuple[float, float]:
 def measure_loads() -> list[list[Any]]:
     with tempfile.TemporaryDirectory() as folder:
         np.save(ids := Path(folder, "items.npy"), random_items(SIZES[-1]))
-        words = np.array(Path(__file__).with_name("workloads.py").read_text().split())
-        names = words[np.random.default_rng(0).integers(len(words), size=(10**6, 2))]
-        (texts := Path(folder, "items.txt")).write_text("\n".join(map(" ".join, names)))
+        words = [each.decode() for each in Tokenizer.load(MODEL).vocabulary if each.isalpha()]
+        names = {" ".join(random.sample(words, 2)) for _ in range(10**6)}
+        (texts := Path(folder, "items.txt")).write_text("\n".join(names))
         return [
             ["`.npy` of int64, 4 tokens each", SIZES[-1], *run_alone(measure_load, ids)],
             ["Text, two words each", len(names), *run_alone(measure_load, texts)],
@@ -133,25 +134,28 @@ def measure_loads() -> list[list[Any]]:
 def compare_with_transformers() -> list[list[Any]]:
     items, (prompt,) = random_items(SIZES[1]), random_prompts(1, PROMPT_TOKENS, seed=0)
     with LLM(MODEL, dtype="float32", kv_cache_tokens=16384, catalogs={"items": items}) as llm:
-        search(llm, prompt[::-1])
-        start, ours = time.perf_counter(), search(llm, prompt).sequences
-        our_seconds = time.perf_counter() - start
+        ours = {(*each.token_ids,): each.cum_log_prob for each in search(llm, prompt).sequences}
     allowed = defaultdict(set)
     for item in items.tolist():
         for depth, token in enumerate(item):
             allowed[*item[:depth]].add(token)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    start = time.perf_counter()
-    theirs = model.generate(
+    with torch.inference_mode():  # `generate` would compute the prompt once for each beam.
+        cache = model(torch.tensor([prompt[:-1]])).past_key_values
+        cache.batch_repeat_interleave(WIDTH)
+    rows = model.generate(
         torch.tensor([prompt]),
+        past_key_values=cache,
         attention_mask=torch.ones(1, len(prompt)),
         max_new_tokens=ITEM_TOKENS,
         num_beams=WIDTH,
         num_return_sequences=WIDTH,
         prefix_allowed_tokens_fn=lambda _, ids: list(allowed[*ids[len(prompt) :].tolist()]),
     )[:, len(prompt) :].tolist()
-    same = sum(own.token_ids == other for own, other in zip(ours, theirs, strict=True))
-    return [[our_seconds, time.perf_counter() - start, f"{same} of {WIDTH}"]]
+    theirs = list(map(tuple, rows))
+    moved = [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    gap = max((abs(ours[own] - ours.get(other, -np.inf)) for own, other in moved), default=0)
+    return [[len(ours.keys() & theirs), WIDTH - len(moved), f"{gap:.0e}"]]
 
 
 def main() -> None:
@@ -162,8 +166,12 @@ def main() -> None:
         Table(f"One search of width {WIDTH}, in process", ["Scores", "Items", *timings], steps),
         Table("Loading", ["File", "Items", "Seconds", "Peak, MB"], measure_loads()),
         Table(
-            f"One search of {SIZES[1]:,} items in float32",
-            ["Beamwright, s", "transformers, s", "Same item at the same rank"],
+            f"One search of {SIZES[1]:,} items in float32, beside transformers",
+            [
+                "Same items",
+                "At the same rank",
+                "Largest gap in score between two that trade places",
+            ],
             run_alone(compare_with_transformers),
         ),
     )

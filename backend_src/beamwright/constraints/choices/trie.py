@@ -90,8 +90,9 @@ def _build_levels(items: Items, item_nodes: np.ndarray) -> tuple[list[np.ndarray
         edges = (item_nodes[longer] - first_node).astype(np.int64)
         edges <<= 32
         edges |= items.tokens[starts[longer] + depth]
-        longer = longer[edges.argsort()]
-        edges.sort()
+        order = edges.argsort()
+        longer, edges = longer[order], edges[order]
+        del order
         is_new = np.append(True, edges[1:] != edges[:-1])
         item_nodes[longer] = is_new.cumsum(dtype=np.int32) + (next_node - 1)
         edges = edges[is_new]
@@ -104,7 +105,8 @@ def _build_levels(items: Items, item_nodes: np.ndarray) -> tuple[list[np.ndarray
 
 def _largest_sums(fanouts: np.ndarray) -> np.ndarray:
     """Of the 1, 2, 3 and so on largest, and at last of all."""
-    largest = np.sort(fanouts)[::-1][:_WIDEST_BOUNDED]
+    counts = np.bincount(fanouts).clip(max=_WIDEST_BOUNDED)
+    largest = np.arange(len(counts)).repeat(counts)[::-1][:_WIDEST_BOUNDED]
     return np.append(largest.cumsum(), fanouts.sum())
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from beamwright.kernels.cpu.native import amx
 from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
-from beamwright.kernels.cpu.native.huge_pages import WEIGHT_PAGES
+from beamwright.kernels.cpu.native.huge_pages import WEIGHT_PAGES, new_logits
 from beamwright.kernels.cpu.native.launch import Call, Kernel
 from beamwright.kernels.cpu.native.memory import clear, load, store
 from beamwright.kernels.cpu.native.pointers import (
@@ -61,7 +61,7 @@ class PackedLinear:
         return output
 
     def float32(self, inputs: Tensor) -> Tensor:
-        output = torch.empty(inputs.shape[0], self.out_features, dtype=torch.float32)
+        output = new_logits(inputs.shape[0], self.out_features)
         self._multiply(inputs, None, output)
         return output
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from beamwright.kernels.cpu.native.compiler import helper, outlined_helper
 from beamwright.kernels.cpu.native.functions import nearest
-from beamwright.kernels.cpu.native.huge_pages import WEIGHT_PAGES
+from beamwright.kernels.cpu.native.huge_pages import WEIGHT_PAGES, new_logits
 from beamwright.kernels.cpu.native.launch import Call, InPlace, Kernel
 from beamwright.kernels.cpu.native.memory import load, store
 from beamwright.kernels.cpu.native.packed_tiles import (
@@ -150,7 +150,7 @@ class QuantizedPanels:
         scratch = new_scratch(rows, way.row_words)
         kernel, arguments = self.round_call(way, rows, inputs, scratch)
         kernel.run(inputs.numel(), *arguments)
-        output = inputs.new_empty(rows, self.columns, dtype=torch.float32 if is_float32 else None)
+        output = (new_logits if is_float32 else inputs.new_empty)(rows, self.columns)
         # The unused one still says which dtype to compile for.
         outputs = (inputs, output) if is_float32 else (output, None)
         groups = rows if starts is None else len(self._bytes), starts

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,3 +46,8 @@ class HugePages:
 
 
 WEIGHT_PAGES = HugePages()
+
+
+def new_logits(rows: int, vocab: int) -> Tensor:
+    """NumPy asks for large pages. With torch's, a wide step would fault in thousands of them."""
+    return torch.from_numpy(np.empty((rows, vocab), np.float32))
