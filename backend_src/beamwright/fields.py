@@ -126,7 +126,7 @@ _GUIDES = (
     _row("guided_decoding_guide", "STRING", SCALAR, "none",
          "The schema, pattern, grammar, tag, JSON list of choices, or catalogue's name."),
     _row("exclude_choices", "INT32", LIST, "none",
-         "Indices of a choice's or a catalogue's items that may not be returned."),
+         "Indices of a choice's or a catalogue's items that may not be returned. -1 is padding."),
     _row("complete_guide", "BOOL", SCALAR, "false",
          "Steers a `json` or `json_schema` answer to a valid end within `max_tokens`."),
     _row("guidance_start_token_id", "INT32", SCALAR, "none",

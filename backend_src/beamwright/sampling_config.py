@@ -155,6 +155,9 @@ class SamplingConfig(_KnowsWhatWasGiven):
             raise _refusal("truncate_prompt_tokens", 0, "at least 1, or -1")
         if self.ignore_eos and self.end_id not in (None, -1):
             raise _refusal("end_id", self.end_id, "unset with ignore_eos")
+        if (excluded := self.exclude_choices) is not None:  # A batch's rows are padded with -1.
+            excluded = excluded[excluded != -1]
+            object.__setattr__(self, "exclude_choices", excluded if len(excluded) else None)
         self._check_pairs()
         self._check_external_drafts()
         self._check_guide()

@@ -8,6 +8,7 @@ from scripts.bench.harness import ROOT
 
 NAMES = (
     "serving",
+    "stream_cost",
     "host_cost",
     "sampling",
     "families",

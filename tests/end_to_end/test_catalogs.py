@@ -60,7 +60,7 @@ def test_a_catalogue_is_served_everywhere_and_replaced(all_tiny, tiny_model):
     def ask():
         return all_tiny.core.ask("Buy", exclude_choices=[0], **fields)
 
-    before = all_tiny.ask("Buy", exclude_choices=[0], **fields)
+    before = all_tiny.ask("Buy", exclude_choices=[0, -1], **fields)
     assert sorted(before.texts) == ["milk", "tea"]
     all_tiny.assert_refuses(
         "one of the catalogues shop", "Buy", **fields | guide_fields("catalog", "x")
@@ -87,5 +87,5 @@ def test_completions_name_each_item(chat_server, stream):
     texts = ["".join(each.text for each in choices if each.index == at) for at in range(5)]
     ended = [choice for choice in choices if choice.finish_reason]
     assert texts == [cities[choice.choice_index] for choice in ended]
-    assert (texts[0], sorted(texts)) == (" Paris", sorted(cities))
+    assert (texts[:3], sorted(texts)) == (cities[:3], sorted(cities))
     assert len({choice.catalog_version for choice in ended}) == 1

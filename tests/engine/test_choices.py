@@ -204,7 +204,7 @@ def test_an_item_that_is_cut_short_has_no_index(tiny, path):
     }
     assert found == {
         (10, 11): (-1, "length"),
-        (10, 12): (1, "length"),
+        (10, 12): (-1, "length"),
         (11,): (2, "end_id"),
         (11, 12): (-1, "length"),
     }
@@ -253,7 +253,7 @@ def test_4096_beams_rank_4096_items(start_tiny, tiny_oracle):
         (guide_fields("choice", " " * 2**23 + "[]"), "Load so many items as a catalogue"),
         (guide_fields("choice", ["a", "a"]) | {"exclude_choices": [1]}, "leaves no item"),
         (guide_fields("choice", ["a"]) | {"exclude_choices": [1]}, "from 0 to 0"),
-        (guide_fields("choice", ["a"]) | {"exclude_choices": [-1]}, "from 0 to 0"),
+        (guide_fields("choice", ["a"]) | {"exclude_choices": [-2]}, "from 0 to 0"),
         (guide_fields("choice", ["a"]) | {"exclude_choices": [0] * 2**19}, "the limit is 262144"),
         (guide_fields("regex", "a") | {"exclude_choices": [0]}, "exclude_choices needs a guide"),
         (guide_fields("choice", [[10]]) | {"bad_words_list": [[10]]}, "No legal token"),

@@ -17,6 +17,7 @@ from beamwright.scheduling.group import Group, count_blocks
 from beamwright.scheduling.plan import Children, RowSettings
 from beamwright.scheduling.scheduler import Scheduler
 from beamwright.worker.rows import Packing, RowTable
+from beamwright.worker.wide_beams import wide_runs
 
 MAX_SEQ_LEN = 256
 
@@ -87,7 +88,8 @@ class Simulation:
         return advanced
 
     def compute(self, plan):
-        packing = Packing(self.table, plan.rows, plan.counts, None)
+        runs = wide_runs(self.table, plan.rows, plan.counts, len(plan.num_draws), plan.searches)
+        packing = Packing(self.table, plan.rows, plan.counts, None, list(runs))
         inputs = packing.inputs(torch.tensor(plan.starts), int((plan.starts + plan.counts).max()))
         slots = torch.cat(inputs.slots).tolist()
         assert len(set(slots)) == len(slots)
@@ -106,12 +108,13 @@ class Simulation:
             for prefix, slot in zip(prefixes, own.tolist(), strict=True):
                 self.cache[slot // BLOCK_SIZE][slot % BLOCK_SIZE] = table, prefix
         for table, (window, is_chunked) in enumerate(self.spec.tables):
-            block_tables = inputs.attention[table].block_tables.tolist()
+            everywhere = torch.arange(len(texts))[:, None], torch.arange(inputs.positions.max() + 1)
+            block_tables = inputs.attention[table].blocks_at(*everywhere).tolist()
             spans = zip(texts, block_tables, plan.starts, plan.starts + plan.counts, strict=True)
             for text, blocks, start, stop in spans:
                 oldest = start - start % window if is_chunked else max(start - window + 1, 0)
                 for position in range(oldest if window else 0, stop):
-                    entry = self.cache[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE]
+                    entry = self.cache[blocks[position]][position % BLOCK_SIZE]
                     assert entry == (table, text[: position + 2])
         if inputs.states:
             for text, start, slot in zip(texts, plan.starts, inputs.states.reads, strict=True):
@@ -123,7 +126,8 @@ class Simulation:
 
     def fork(self, work, tables):
         group, rng = work.group, self.rng
-        if not work.starts[0] % BLOCK_SIZE and work.starts[0] >= group.prompt_length:
+        traces, start = group.settings.traces_ancestors, work.starts[0]
+        if not (start % BLOCK_SIZE or traces) and start >= group.prompt_length:
             self.scheduler.free_dead_beams(group, tables[..., : work.starts[0] // BLOCK_SIZE])
         parents = rng.choices(range(len(work.rows)), k=group.num_rows)
         tokens, group.num_live = (
@@ -134,9 +138,9 @@ class Simulation:
         children = Children(
             torch.tensor([parents]), torch.tensor([tokens]), torch.tensor([scores]).double()
         )
-        span = group.prompt_length, group.prompt_length + len(group.generated[0])
-        copies = self.table.fork(torch.tensor(group.rows)[None], children, *span)
-        self.copy(*(each.tolist() for each in copies))
+        span = slice(group.prompt_length, group.prompt_length + len(group.generated[0]))
+        copies = self.table.fork(torch.tensor(group.rows)[None], children, span, traces)
+        self.copy(*([] if each is None else each.tolist() for each in copies))
         group.generated = [
             [*group.generated[parents[at]], tokens[at]] for at in range(group.num_live)
         ]
@@ -160,7 +164,9 @@ KINDS = {
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", "20"))))
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_token_reads_its_own_prefix_and_no_block_leaks(kind, seed):
+def test_every_token_reads_its_own_prefix_and_no_block_leaks(kind, seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr("beamwright.scheduling.plan.WIDE_BEAM_WIDTH", 2)
     rng = random.Random(seed)
     num_blocks = rng.randint(6, 24) * len(KINDS[kind].get("tables", "1"))
     simulation = Simulation(num_blocks, 8, rng.randint(8, 60), seed, **KINDS[kind])

@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from beamwright.constraints.choices.catalogs import Catalogs
 from beamwright.constraints.choices.items import ItemReader
@@ -59,6 +60,7 @@ def test_every_form_of_a_file_loads_alike(catalogs, byte_level, tmp_path):
     forms = {
         "plain.txt": "\n".join(NAMES),
         "windows.txt": "\ufeff" + "\r\n".join(NAMES) + "\r\n",
+        "joined.txt": "".join(f"\ufeff{name}\n" for name in NAMES),
         "mac.txt": "\r".join(NAMES),
         "gaps": "\n" + " \t\n\n  \n".join(NAMES) + "\n\n",
         "texts.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, NAMES)),
@@ -70,6 +72,9 @@ def test_every_form_of_a_file_loads_alike(catalogs, byte_level, tmp_path):
     np.save(tmp_path / "odd.npy", np.asfortranarray(padded.astype(">i2")))
     sources = [*tmp_path.iterdir(), NAMES, np.array(NAMES), ids, padded, list(map(np.array, ids))]
     assert len({catalogs.load("names", source) for source in sources}) == 1
+    assert catalogs.load("names", torch.tensor(padded)) == catalogs.load("names", NAMES)
+    with pytest.raises(ConfigError, match="a set gives its items no index"):
+        catalogs.load("names", set(NAMES))
     assert catalogs.load("names", NAMES) != catalogs.load("names", NAMES[::-1])
 
 
@@ -86,7 +91,10 @@ def test_every_form_of_a_file_loads_alike(catalogs, byte_level, tmp_path):
         ("a.jsonl", b"[1]\n[2, 99999999999]", "line 2 holds token id 99999999999"),
         ("a.jsonl", b"[1, true]", "line 1 is .1, True., but must"),
         ("a.jsonl", b"[]", "line 1 is .., but must"),
-        ("a.json", b'["a", "b"]', "line 1 is .'a', 'b'., but must"),
+        ("a.jsonl", b'["a", "b"]', "line 1 is .'a', 'b'., but must"),
+        ("a.json", b'["a", "b"]', "Save an item a line"),
+        ("a.csv", b"name\na", "Save an item a line"),
+        ("a.txt", "one".encode("utf-16-le"), "line 1 is not UTF-8"),
         ("a.npy", b"a\nb\nc\nd\ne\n", "magic string"),
         ("a.npy", np.array([1, 2]), "two dimensions"),
         ("a.npy", np.array([[1.0]]), "holds float64"),

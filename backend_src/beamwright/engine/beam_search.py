@@ -111,7 +111,7 @@ class SearchRequest(ActiveRequest):
         beam = Hypothesis(own, 0, tokens, float(total), float(score))
         if text is None:
             beam.transcript.extend(tokens)
-            if reason and (choices := self.settings.choices):
+            if reason == "end_id" and (choices := self.settings.choices):
                 beam.choice_index = choices.index_at(choices.trie.walk(tokens))
         for (candidates, by_parent), rank in zip(self._records, ranks, strict=False):
             if candidates.log_probs is not None:
@@ -134,8 +134,10 @@ class SearchRequest(ActiveRequest):
         for beam in _ranked(beams):
             if not sampling.has_choices:
                 best.setdefault(beam.transcript.whole(), beam)
+            elif beam.choice_index < 0:
+                best.setdefault(tuple(beam.tokens), beam)
             else:
-                best.setdefault(beam if beam.choice_index < 0 else beam.choice_index, beam)
+                best.setdefault(beam.choice_index, beam)
         return list(best.values())
 
     def _can_improve(self) -> bool:

@@ -43,7 +43,7 @@ class Hypothesis:
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        if self.transcript.matcher:
+        if self.transcript.matcher and reason in ("end_id", "stop_words"):
             self.choice_index = self.transcript.matcher.choice_index
         self.transcript.close()
 

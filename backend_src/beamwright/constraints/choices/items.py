@@ -3,7 +3,7 @@
 import json
 import os
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from beamwright.constraints.choices.trie import Items
 from beamwright.limits import MAX_CATALOG_TOKENS, MAX_ITEM_TOKENS
 from beamwright.text.tokenizer import Tokenizer
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_OTHER_SUFFIXES = (".json", ".csv", ".tsv")
+"""Read as lines, their marks and headers would become items."""
 _ITEMS_AT_ONCE = 4096
 _IDS_AT_ONCE = 2**20
 _MAX_ITEM_CHARACTERS = 64 * MAX_ITEM_TOKENS
@@ -35,15 +37,20 @@ class ItemReader:
         if suffix == ".npy":
             with open(path, "rb") as array:
                 return _joined(self._rows(np.lib.format.read_array(array)))
+        if suffix in _OTHER_SUFFIXES:
+            raise ValueError(f"{suffix} is not read. Save an item a line, as .txt or .jsonl")
         # A byte that is not UTF-8 is kept, so that its line can be named.
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = ((n, text) for n, line in enumerate(file, 1) if (text := line.rstrip()))
-            entries = map(_parse_line, lines) if suffix in _JSON_SUFFIXES else lines
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            texts = (line.removeprefix("\ufeff").rstrip() for line in file)
+            lines = ((number, text) for number, text in enumerate(texts, 1) if text)
+            entries = map(_parse_line if suffix in _JSON_SUFFIXES else _check_line, lines)
             return _joined(self._entries("line", entries))
 
     def read_list(self, items: Iterable[Any]) -> Items:
-        if isinstance(items, np.ndarray) and items.dtype.kind not in "UO":
-            return _joined(self._rows(items))
+        if isinstance(items, Set | Mapping):
+            raise ValueError(f"a {type(items).__name__} gives its items no index")
+        if hasattr(items, "__array__") and (table := np.asarray(items)).dtype.kind not in "UO":
+            return _joined(self._rows(table))
         return _joined(self._entries("item", enumerate(items)))
 
     def _entries(self, kind: str, entries: Iterator[Numbered]) -> Iterator[Items]:
@@ -113,6 +120,12 @@ class ItemReader:
 
 def _is_integer(value: Any) -> bool:
     return type(value) is int or isinstance(value, np.integer)
+
+
+def _check_line(line: Numbered) -> Numbered:
+    if "\0" in line[1]:
+        raise ValueError(f"line {line[0]} is not UTF-8 text: it holds a zero byte")
+    return line
 
 
 def _parse_line(line: Numbered) -> Numbered:

@@ -45,5 +45,7 @@ class Keywords(dict[str, Any]):
         own = dict(self)
         if checkpoint.beams and own.get("temperature") == 1:
             own.setdefault("beam_width", 1)
-        added = checkpoint.for_request(SamplingConfig(**{"max_tokens": 1, **own}))
-        return {**DEFAULTS, **sampled, **added, **own}
+        added = checkpoint.for_request(asked := SamplingConfig(**{"max_tokens": 1, **own}))
+        # Items are ranked by their probability, as on every other entry point.
+        ranked = {"length_penalty": 0.0} if asked.has_choices else {}
+        return {**DEFAULTS, **sampled, **ranked, **added, **own}
