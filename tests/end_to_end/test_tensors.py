@@ -105,7 +105,10 @@ def test_every_output_has_its_shape(tiny):
         "prompt_log_probs": (1, length - 1),
     }
     occasional = {"settled_lengths", "context_phase_params", "stop_reason"}
-    assert set(tiny.outputs) - set(response) <= occasional
+    assert set(tiny.outputs) - set(response) <= {*occasional, "choice_index", "catalog_version"}
+    shop = {"guided_decoding_guide_type": "catalog", "guided_decoding_guide": "shop"}
+    (response,) = tiny.ask("Buy", max_tokens=9, beam_width=2, **shop).responses
+    assert (response["choice_index"].shape, response["catalog_version"].shape) == ((1, 2), (1, 1))
 
 
 def test_shorter_beams_are_padded_and_hold_no_end_token(all_tiny):
