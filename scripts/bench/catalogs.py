@@ -35,7 +35,7 @@ from scripts.bench.harness import (
     times,
 )
 
-WIDTH, PROMPT_TOKENS, ITEM_TOKENS, IDS_A_PLACE, ROUNDS = 256, 256, 4, 256, 9
+WIDTH, PROMPT_TOKENS, ITEM_TOKENS, IDS_A_PLACE, ROUNDS = 256, 256, 4, 256, 15
 SIZES = (10_000, 100_000, 10_000_000)
 _FIRST_ID = 1000
 _SEARCH = {
@@ -107,7 +107,8 @@ def measure_steps(scores: str) -> list[list[Any]]:
                 for _ in range(ROUNDS)
             ]
             whole, step, trie, products = (1e3 * np.median(rounds, 0)).tolist()
-            shares = times(step / products), f"{trie / step:.1%}"
+            # Within a round, since a machine's speed drifts.
+            shares = times(statistics.median(r[1] / r[3] for r in rounds)), f"{trie / step:.1%}"
             rows.append([scores, size, whole, step, products, *shares])
     return rows
 
@@ -145,7 +146,7 @@ def compare_with_transformers() -> list[list[Any]]:
         cache.batch_repeat_interleave(WIDTH)
     rows = model.generate(
         torch.tensor([prompt]),
-        past_key_values=cache,
+        cache=cache,
         attention_mask=torch.ones(1, len(prompt)),
         max_new_tokens=ITEM_TOKENS,
         num_beams=WIDTH,
