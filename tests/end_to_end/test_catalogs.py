@@ -81,11 +81,14 @@ def test_completions_name_each_item(chat_server, stream):
         prompt="The largest city of France is",
         n=5,
         stream=stream,
-        extra_body={"beam_width": 5, "end_id": -1, **guide_fields("catalog", "cities")},
+        extra_body={"beam_width": 5, "end_id": -1, "return_log_probs": True}
+        | guide_fields("catalog", "cities"),
     )
     choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
     texts = ["".join(each.text for each in choices if each.index == at) for at in range(5)]
     ended = [choice for choice in choices if choice.finish_reason]
     assert texts == [cities[choice.choice_index] for choice in ended]
-    assert (texts[:3], sorted(texts)) == (cities[:3], sorted(cities))
+    assert (texts[0], sorted(texts)) == (" Paris", sorted(cities))
+    sums = [choice.outputs["cum_log_prob"] for choice in ended]
+    assert sums == [choice.outputs["beam_score"] for choice in ended] == sorted(sums, reverse=True)
     assert len({choice.catalog_version for choice in ended}) == 1

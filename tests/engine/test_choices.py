@@ -219,7 +219,9 @@ def test_min_tokens_passes_over_an_item_that_can_go_on(tiny):
         assert sorted(indices_of(output)) == [1, 2]
 
 
-@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}])
+@pytest.mark.parametrize(
+    "settings", [{}, extended({"dtype": "bfloat16", "kv_cache_dtype": "int8"})]
+)
 def test_wide_forks_copy_nothing_and_change_no_bit(start_tiny, monkeypatch, settings):
     llm, copies = start_tiny(enable_kv_cache_reuse=False, **settings), []
     copy_blocks = PagedCache.copy_blocks

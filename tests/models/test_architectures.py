@@ -4,6 +4,7 @@ from transformers import AutoModelForImageTextToText
 
 from beamwright.models.networks import fused
 from beamwright.worker.startup.probe import TESTED_ARCHITECTURES
+from tests.support.marks import extended
 from tests.support.paged import (
     assert_equals_oracle,
     distance_from,
@@ -78,7 +79,7 @@ def test_a_vision_language_checkpoint_gives_its_language_model(tiny, architectur
 
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", extended("float16")])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_half_precision_is_as_close_to_float32_as_transformers(tiny, architecture, dtype, kernels):
     model = tiny(architecture)

@@ -30,6 +30,7 @@ def test_bfloat16_is_as_close_to_float32_as_in_transformers(model):
     assert distance_from(exact, ours) < 1.1 * distance_from(exact, theirs)
 
 
+@pytest.mark.extended
 def test_the_language_model_of_smolvlm():
     model = "HuggingFaceTB/SmolVLM-256M-Instruct"
     oracle, tokens = load_oracle(model, loader=AutoModelForImageTextToText), tokens_for(model)
