@@ -11,6 +11,7 @@ from tests.support.engines import (
     run_together,
     tokens_of,
 )
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import save_tiny_model
 
@@ -44,7 +45,9 @@ def random_request(rng, oracle):
     return prompt, {"max_tokens": rng.randint(6, 24), "end_id": end_id, **fields}
 
 
-@pytest.mark.parametrize(("seed", "architecture"), [(0, "llama"), (1, "mistral"), (2, "gemma2")])
+@pytest.mark.parametrize(
+    ("seed", "architecture"), [(0, "llama"), extended(1, "mistral"), (2, "gemma2")]
+)
 def test_random_searches_equal_transformers_under_preemption(
     seed, architecture, start_tiny, tmp_path, results_arrive, searches_are
 ):

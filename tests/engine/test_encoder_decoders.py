@@ -23,6 +23,7 @@ from tests.support.engines import (
     paused,
     run_together,
 )
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 from tests.support.paged import embeddings_of, load_oracle, random_sequences, random_table
 from tests.support.seq2seq import START, save_seq2seq
@@ -236,7 +237,7 @@ def test_new_weights_reach_the_encoder_and_the_biases(start_tiny, folders, tmp_p
     assert_matches_oracle(llm.generate(LONG, **fields, **SCORED), other.generate(LONG, **fields))
 
 
-@pytest.mark.parametrize("name", ["t5", "bart", "m2m_100"])
+@pytest.mark.parametrize("name", ["t5", extended("bart"), extended("m2m_100")])
 @pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
 def test_int8_stays_close_to_float32(start_tiny, folders, name, setting):
     fields = {
