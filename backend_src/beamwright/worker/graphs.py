@@ -97,11 +97,10 @@ class DecodeGraphs:
             states=StateBatch(starts, self._owners[:rows], reads, writes),
             has_long_rope=None if self._has_long_rope is None else self._has_long_rope[:rows],
         )
-        for batch, ancestors in zip(step.attention, self._ancestors, strict=True):
-            if has_beams:
-                batch.beams = Beams(
-                    self._readers[:rows], self._shared_lengths[:rows], ancestors[:rows]
-                )
+        if has_beams:
+            readers, shared_lengths = self._readers[:rows], self._shared_lengths[:rows]
+            for batch, ancestors in zip(step.attention, self._ancestors, strict=True):
+                batch.beams = Beams(readers, shared_lengths, ancestors[:rows])
         if self.longest_source:
             step.cross_attention = AttentionBatch(
                 self._source_starts[: rows + 1],

@@ -108,7 +108,9 @@ class RowTable:
         self.beam_scores.put_(rows, scores)
         if children.nodes is not None:
             self.nodes.put_(rows, children.nodes)
-        donors, blocks, states = _donors(parents, places), None, None
+        blocks = states = None
+        if self.has_states or not traces_ancestors:
+            donors = _donors(parents, places)
         if traces_ancestors:
             offsets = torch.arange(ANCESTOR_SPAN, device=self.device)
             is_past = offsets < (lengths - self._ancestry_starts.take(rows))[:, None]
