@@ -10,7 +10,7 @@ import pytest
 
 from beamwright import EngineConfig
 from beamwright.cli import build_parser, main
-from beamwright.commands.flags import engine_config_from
+from beamwright.commands.engine_flags import engine_config_from
 from tests.support.server import BEAMWRIGHT, HOST, free_ports
 
 

@@ -6,7 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from beamwright.commands import flags
+from beamwright.commands import engine_flags
 from beamwright.errors import ConfigError
 
 
@@ -15,15 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="replace files of the same names that differ"
     )
-    flags.add_repository_flags(parser)
+    engine_flags.add_repository_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     # The server will have another working directory.
-    config = flags.with_folders_renamed(flags.engine_config_from(arguments), os.path.abspath)
+    config = engine_flags.with_folders_renamed(
+        engine_flags.engine_config_from(arguments), os.path.abspath
+    )
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
-        flags.write_repository_from(arguments, config, draft)
+        engine_flags.write_repository_from(arguments, config, draft)
         files = {
             arguments.folder / path.relative_to(draft): path.read_bytes()
             for path in sorted(draft.rglob("*"))

@@ -5,7 +5,7 @@ import contextlib
 import json
 import shlex
 
-from beamwright.commands import flags
+from beamwright.commands import engine_flags, flags
 from beamwright.commands.chat_template import read_chat_template
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
@@ -21,7 +21,7 @@ _PASSED_TO_OPENAI = ("chat_template", "reasoning_end", "served_model_name")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_repository_flags(parser)
+    engine_flags.add_repository_flags(parser)
     group = parser.add_argument_group("server")
     flags.add_host(group)
     flags.add_port(group, "--http-port", network.HTTP_PORT)
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = flags.engine_config_from(arguments)
+    config = engine_flags.engine_config_from(arguments)
     openai_flags = _openai_flags(arguments)
     path = arguments.chat_template
     template = None if path is None else read_chat_template(path)
@@ -56,8 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
     with Workspace() as workspace:
         supervisor = Supervisor(workspace, addresses, arguments.drain_seconds)
         repository = workspace.folder / "models"
-        linked = flags.with_folders_renamed(config, workspace.ascii_name_for)
-        pipeline = flags.write_repository_from(arguments, linked, repository)
+        linked = engine_flags.with_folders_renamed(config, workspace.ascii_name_for)
+        pipeline = engine_flags.write_repository_from(arguments, linked, repository)
         supervisor.download(config)
 
         _say(f"Loading {config.model} and warming the kernels...")
