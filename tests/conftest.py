@@ -1,6 +1,7 @@
 """Servers that all tests share, since each start takes a while. Tests must leave them idle."""
 
 import fcntl
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.support.server import running_server
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _SMALL_CACHE = "--kv-cache-tokens=16384"
+_FREEZING = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
 _SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server", "agent_server"}
 
 
@@ -46,6 +48,38 @@ def pytest_runtest_protocol(item):
         finally:
             # Closing is not enough while a forked child has the file.
             fcntl.flock(running, fcntl.LOCK_UN)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave no garbage worth looking for."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """An engine collects garbage as it starts and ends, and thaws what is frozen for that.
+
+    With torch imported, that takes longer than a tiny engine's whole life. So the tests freeze
+    what earlier files left, and engines leave it so. `engines_freeze` gives them back their say.
+    """
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patches:
+        for name in _FREEZING:
+            patches.setattr(gc, name, lambda: None)
+        yield
+
+
+@pytest.fixture
+def engines_freeze(monkeypatch):
+    for name, function in _FREEZING.items():
+        monkeypatch.setattr(gc, name, function)
 
 
 @pytest.fixture(scope="session")

@@ -137,7 +137,7 @@ def test_a_stream_of_wide_beams_is_spaced_out(tiny):
     assert gaps[0] == 1 and max(gaps) > 4
 
 
-def test_a_collection_walks_only_what_was_made_since_the_start(start_tiny):
+def test_a_collection_walks_only_what_was_made_since_the_start(engines_freeze, start_tiny):
     llm = start_tiny()
     llm.generate(PROMPT, **ENDLESS)
     assert len(gc.get_objects()) < gc.get_freeze_count() / 100

@@ -100,7 +100,9 @@ def test_a_timeout_fails_only_its_request(tiny):
 
 
 @pytest.mark.parametrize(("drain_seconds", "reason"), [(PATIENCE, "length"), (0, "cancelled")])
-def test_shutdown_answers_what_is_open_and_refuses_what_follows(start_tiny, drain_seconds, reason):
+def test_shutdown_answers_what_is_open_and_refuses_what_follows(
+    engines_freeze, start_tiny, drain_seconds, reason
+):
     engine = start_tiny(max_batch_size=1).engine
     runner = engine.control(lambda batch: weakref.ref(batch.runner)).result()
     submissions = [Submission(engine, PROMPT, max_tokens=200, end_id=-1) for _ in range(3)]

@@ -1,5 +1,6 @@
 """What a launcher can rely on when a model loads and when it is told to end."""
 
+import gc
 import json
 import os
 import resource
@@ -37,6 +38,17 @@ def loading(args: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         sys.stderr.write(f"\n{LOAD_FAILURE_PREFIX}{' '.join(cause.split())}\n")
         sys.stderr.flush()
         raise
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules stay for good. Walking them for garbage would take a sixth of their import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def drain_on_sigterm(shut_down: Callable[[float], None]) -> None:

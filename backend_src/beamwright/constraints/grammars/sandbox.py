@@ -87,7 +87,7 @@ def _start_helper(pieces: list[bytes]) -> tuple["subprocess.Popen[bytes]", socke
     with ours:
         with theirs:
             process = subprocess.Popen(
-                [python, "-P", "-m", "beamwright.constraints.grammars.trials"],
+                [python, "-P", "-m", "beamwright.constraints.grammars.helper"],
                 stdin=theirs.fileno(),
                 env=environment,
             )

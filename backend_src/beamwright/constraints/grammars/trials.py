@@ -136,7 +136,3 @@ def _is_slow(matcher: xgrammar.GrammarMatcher, mask: np.ndarray, vocab_size: int
 def _refusal(verdict: str, message: str) -> InvalidRequestError:
     reason = " ".join(_LOG_PREFIX.sub("", message).split())[:_LONGEST_REASON].rstrip(".")
     return InvalidRequestError(f"guided_decoding_guide {verdict}: {reason}.")
-
-
-if __name__ == "__main__":
-    main()

@@ -26,7 +26,8 @@ class TritonPythonModel:
             if args["model_instance_kind"] == "GPU" and config.device in ("auto", "cuda"):
                 config = replace(config, device=f"cuda:{args['model_instance_device_id']}")
             # Not at the top: Triton first imports this module in a process that only reads it.
-            from beamwright.engine.engine import Engine
+            with lifecycle.importing():
+                from beamwright.engine.engine import Engine
 
             self._engine = Engine(config)
             self._delivery = _delivery_of(model_config)
