@@ -5,7 +5,7 @@ import os
 import pytest
 
 from beamwright.engine_config import EngineConfig
-from beamwright.launch.supervisor import is_alive
+from beamwright.launch.workspace import is_alive
 from beamwright.triton_backend.repository import write_repository
 from tests.support.server import START_SECONDS, running_repository, wait_until
 from tests.support.wire import Everywhere, TritonError, infer, post, stubs_of, wait_for_open

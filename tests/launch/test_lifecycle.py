@@ -1,70 +1,39 @@
 """`beamwright serve` on the real server, from its start to each way it can end."""
 
-import json
 import signal
 import subprocess
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import psutil
 import pytest
 
 from beamwright_client import Client, UnavailableError
-from tests.support.footprint import Footprint, words_of
+from tests.launch.serving import (
+    ENDLESS,
+    ENTRY_POINTS,
+    last_event,
+    open_completion,
+    open_stream,
+    port_flags,
+    status_of,
+    stubs_of,
+)
+from tests.support.footprint import Footprint
 from tests.support.server import BEAMWRIGHT, HOST, free_ports, running_server, wait_until
 from tests.support.tiny_models import save_tiny_model
 
-CONTEXT = 65536
-ENDLESS = {"max_tokens": CONTEXT - 100, "end_id": -1}
-ENTRY_POINTS = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
 
-
-@pytest.fixture(scope="module")
-def model_flags(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models") / 'it\'s a "tiny" modèle'
-    save_tiny_model(folder, max_position_embeddings=CONTEXT)
-    return [f"--model={folder}", f"--kv-cache-tokens={4 * CONTEXT}"]
-
-
-def stubs_of(launcher, model):
-    children = psutil.Process(launcher.pid).children(recursive=True)
-    return [child for child in children if f"/{model}/1/model.py" in " ".join(words_of(child))]
-
-
-def open_stream(client, model, **fields):
-    stream = client.stream([5, 6] if model == "tensorrt_llm" else "Hi", model=model, **fields)
-    next(stream)
-    return stream
-
-
-def open_completion(server, **headers):
-    body = {"model": "tiny", "prompt": "Hi", "stream": True, **ENDLESS}
-    request = urllib.request.Request(
-        f"{server.openai_url}/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json", **headers},
-    )
-    response = urllib.request.urlopen(request, timeout=60)
-    assert response.readline().startswith(b"data:")
-    return response
-
-
-def last_event(response):
-    lines = [line for line in response if line.startswith(b"data: {")]
-    return json.loads(lines[-1].removeprefix(b"data:"))
-
-
-def test_sigterm_drains_then_cancels_and_leaves_nothing(model_flags):
+def test_sigterm_fails_readiness_serves_on_drains_cancels_and_leaves_nothing(model_flags):
     flags = [*model_flags, "--drain-seconds=3", "--api-key=s3cret", "--served-model-name=tiny"]
+    flags.append("--shutdown-delay-seconds=3")
     with (
         ThreadPoolExecutor(8) as pool,
         running_server(*flags, openai=True) as server,
         Client(server.grpc_url) as client,
         Client(server.http_url, protocol="http") as http_client,
     ):
-        footprint = Footprint(server.process)
+        footprint, core = Footprint(server.process), stubs_of(server.process, "tensorrt_llm")
         assert footprint.regions()
         assert not any("s3cret" in word for word in footprint.words())
         with pytest.raises(OSError, match="401"):
@@ -73,14 +42,23 @@ def test_sigterm_drains_then_cancels_and_leaves_nothing(model_flags):
         completion = pool.submit(last_event, open_completion(server, Authorization="Bearer s3cret"))
         endless = [pool.submit(list, open_stream(client, m, **ENDLESS)) for m in ENTRY_POINTS]
         endless.append(pool.submit(list, open_stream(http_client, "ensemble", **ENDLESS)))
-        short = open_stream(client, "ensemble", max_tokens=60, end_id=-1)
         server.process.terminate()
 
-        assert list(short)[-1].finish_reason == "length"
         wait_until(lambda: not server.is_ready())
+        assert not client.is_ready()
+        assert (status_of(server, "/health"), status_of(server, "/live")) == (503, 200)
+        assert list(open_completion(server, {"max_tokens": 1}, Authorization="Bearer s3cret"))
+        assert http_client.generate("Hi", max_tokens=1).finish_reason
+        short = open_stream(client, "ensemble", max_tokens=60, end_id=-1)
+        assert stubs_of(server.process, "tensorrt_llm") == core
+
+        wait_until(lambda: "Open requests have 3 s" in server.log())
+        assert server.metric("nv_inference_request_success") > 0
+        assert list(short)[-1].finish_reason == "length"
         assert [stream.result(60)[-1].finish_reason for stream in endless] == ["cancelled"] * 4
         assert "shutting down" in completion.result(60)["error"]["message"]
         assert server.process.wait(30) == 0
+        assert "failed to load" not in server.log()
         assert footprint.leftovers() == []
 
 
@@ -151,8 +129,3 @@ def test_a_port_taken_during_the_loading_is_named_and_nothing_is_announced(model
                 other.shutdown()
     assert (launcher.returncode, said) == (1, "")
     assert f"{port}' already in use" in errors.splitlines()[-1]
-
-
-def port_flags():
-    services = ("http", "grpc", "metrics", "openai")
-    return [f"--{name}-port={port}" for name, port in zip(services, free_ports(4), strict=True)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 
 from beamwright.launch.janitor import SHARED_MEMORY
-from beamwright.launch.supervisor import is_alive
+from beamwright.launch.workspace import is_alive
 
 
 def words_of(process):

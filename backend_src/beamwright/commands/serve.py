@@ -1,7 +1,6 @@
 """Start Triton with a model, and the OpenAI routes in front of it."""
 
 import argparse
-import contextlib
 import json
 import shlex
 
@@ -11,11 +10,11 @@ from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.launch import addresses as network
 from beamwright.launch.addresses import Addresses
-from beamwright.launch.supervisor import Supervisor
+from beamwright.launch.supervisor import Supervisor, say
 from beamwright.launch.workspace import Workspace
 from beamwright.triton_backend.repository import DRAIN_SECONDS
 
-_LONGEST_DRAIN_SECONDS = 24 * 3600
+_LONGEST_WAIT_SECONDS = 24 * 3600
 _EXAMPLE = {"text_input": "The capital of France is", "max_tokens": 16}
 _PASSED_TO_OPENAI = ("chat_template", "reasoning_end", "served_model_name")
 
@@ -28,11 +27,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_port(group, "--grpc-port", network.GRPC_PORT)
     flags.add_port(group, "--metrics-port", network.METRICS_PORT)
     group.add_argument(
+        "--shutdown-delay-seconds",
+        type=flags.integer_from(0, _LONGEST_WAIT_SECONDS),
+        default=0,
+        metavar="N",
+        help="after SIGTERM, fail readiness and serve this long before the drain (default: 0)",
+    )
+    group.add_argument(
         "--drain-seconds",
-        type=flags.integer_from(0, _LONGEST_DRAIN_SECONDS),
+        type=flags.integer_from(0, _LONGEST_WAIT_SECONDS),
         default=round(DRAIN_SECONDS),
         metavar="N",
         help="time for open requests after Ctrl-C or SIGTERM (default: %(default)s)",
+    )
+    group.add_argument(
+        "--restart",
+        action="store_true",
+        help="restart a process that dies, and exit only in a crash loop (default: exit)",
     )
     group = parser.add_argument_group("OpenAI routes")
     flags.add_port(group, "--openai-port", network.OPENAI_PORT)
@@ -54,13 +65,18 @@ def run(arguments: argparse.Namespace) -> None:
     )
     addresses.require_free()
     with Workspace() as workspace:
-        supervisor = Supervisor(workspace, addresses, arguments.drain_seconds)
+        supervisor = Supervisor(
+            workspace,
+            addresses,
+            delay_seconds=arguments.shutdown_delay_seconds,
+            drain_seconds=arguments.drain_seconds,
+        )
         repository = workspace.folder / "models"
         linked = engine_flags.with_folders_renamed(config, workspace.ascii_name_for)
         pipeline = engine_flags.write_repository_from(arguments, linked, repository)
         supervisor.download(config)
 
-        _say(f"Loading {config.model} and warming the kernels...")
+        say(f"Loading {config.model} and warming the kernels...")
         environment = _loading_environment(config, workspace)
         supervisor.start_triton(repository, environment)
         if addresses.openai_port is not None:
@@ -71,11 +87,10 @@ def run(arguments: argparse.Namespace) -> None:
             key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
             supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)
         supervisor.wait_until_ready()
-        _say(_banner(config.model, addresses, pipeline))
+        say(_banner(config.model, addresses, pipeline))
 
-        supervisor.watch()
-        _say(f"Stopping. Open requests have {arguments.drain_seconds} s; Ctrl-C cancels them now.")
-        supervisor.drain()
+        supervisor.watch(arguments.restart)
+        supervisor.stop()
 
 
 def _openai_flags(arguments: argparse.Namespace) -> list[str]:
@@ -122,9 +137,3 @@ def _banner(model: str, addresses: Addresses, pipeline: str) -> str:
         route = f"http://{host}:{addresses.openai_port}/v1/audio/transcriptions"
         curl = ["curl", route, "-F", "file=@speech.mp3"]
     return "\n".join([*lines, "Try it:", f"  {shlex.join(curl)}"])
-
-
-def _say(text: str) -> None:
-    # A closed terminal is one reason for stopping, and must not cut the drain short.
-    with contextlib.suppress(OSError):
-        print(text, flush=True)

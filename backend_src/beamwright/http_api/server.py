@@ -38,10 +38,17 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+async def _live() -> dict[str, str]:
+    """Unlike /health, this does not fail while Triton restarts."""
+    return {"status": "ok"}
+
+
 async def _serve(settings: OpenAISettings, listener: socket.socket) -> None:
     backend = Backend(settings)
+    app = create_app(backend, settings)
+    app.add_api_route("/live", _live, methods=["GET", "HEAD"])
     config = uvicorn.Config(
-        create_app(backend, settings),
+        app,
         log_level="warning",
         lifespan="off",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,

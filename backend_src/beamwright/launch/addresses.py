@@ -38,8 +38,8 @@ class Addresses:
             ports["--openai-port"] = self.openai_port
         require_free(self.host, ports)
 
-    def answers(self, port: int, route: str) -> bool:
-        connection = http.client.HTTPConnection(self.local_host, port, timeout=_PROBE_SECONDS)
+    def answers(self, port: int, route: str, seconds: float = _PROBE_SECONDS) -> bool:
+        connection = http.client.HTTPConnection(self.local_host, port, timeout=seconds)
         with contextlib.closing(connection):
             try:
                 connection.request("GET", route)

@@ -1,4 +1,4 @@
-"""The life of `beamwright serve`: download, start, watch, drain."""
+"""The life of `beamwright serve`: download, start, watch, restart, drain."""
 
 import contextlib
 import os
@@ -6,68 +6,42 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, EngineStoppedError
+from beamwright.launch import readiness
 from beamwright.launch.addresses import Addresses
-from beamwright.launch.server_log import ServerLog
-from beamwright.launch.tritonserver import STUB_NAME, TritonServer
+from beamwright.launch.service import Service
+from beamwright.launch.tritonserver import TritonServer
 from beamwright.launch.workspace import Workspace, python_module
 
 CANCEL_SECONDS = 5
 """After the drain: time for cancelled requests to get their last response, and for the exit."""
 _POLL_SECONDS = 0.1
+_EXPLAINING_SECONDS = 2
+"""Time for Triton to log why a model's process ended while it loaded."""
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-@dataclass(frozen=True)
-class _Service:
-    name: str
-    process: subprocess.Popen[str]
-    log: ServerLog
-    ports: Sequence[int]
-    """The first has the health route."""
-    health_route: str
-
-    @property
-    def has_ended(self) -> bool:
-        return self.process.poll() is not None
-
-    def is_ready(self, addresses: Addresses) -> bool:
-        return addresses.answers(self.ports[0], self.health_route) and self._holds_its_ports()
-
-    def _holds_its_ports(self) -> bool:
-        """Another server may have taken one, and be answering, since they were found free."""
-        try:
-            sockets = psutil.Process(self.process.pid).net_connections("tcp")
-        except (psutil.NoSuchProcess, psutil.AccessDenied):
-            # A program with raised privileges hides its sockets.
-            return not self.has_ended
-        held = {one.laddr.port for one in sockets if one.laddr and one.status == psutil.CONN_LISTEN}
-        return held.issuperset(self.ports)
-
-    def describe_end(self) -> str:
-        code = self.process.wait()
-        how = f"exit status {code}" if code >= 0 else signal.Signals(-code).name
-        return f"{self.name} ended with {how}."
 
 
 class Supervisor:
     """Takes over the stop signals. Before the servers are ready, one raises KeyboardInterrupt."""
 
-    def __init__(self, workspace: Workspace, addresses: Addresses, drain_seconds: int) -> None:
+    def __init__(
+        self, workspace: Workspace, addresses: Addresses, *, delay_seconds: int, drain_seconds: int
+    ) -> None:
         self._workspace = workspace
         self._addresses = addresses
-        self._drain_seconds = drain_seconds
+        self._delay_seconds, self._drain_seconds = delay_seconds, drain_seconds
         self._tritonserver = TritonServer(workspace)
-        self._services: list[_Service] = []
-        self._stubs: dict[psutil.Process, str] = {}
+        self._services: list[Service] = []
+        """Triton is the first."""
+        self._restart_at: dict[Service, float] = {}
         self._is_serving = False
-        self._stop_requests = 0
+        self._stop_signals: list[int] = []
         for number in _STOP_SIGNALS:
             # Under nohup, a closed terminal must not stop the server.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -90,19 +64,29 @@ class Supervisor:
             raise ConfigError(refusal.strip() or "The download failed.")
 
     def start_triton(self, repository: Path, environment: Mapping[str, str]) -> None:
-        process = self._tritonserver.start(
+        addresses, self._repository = self._addresses, repository
+        spawn = partial(
+            self._tritonserver.start,
             repository,
-            self._addresses,
+            addresses,
             flags=[
                 "--log-info=false",
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={self._drain_seconds + CANCEL_SECONDS}",
+                *(readiness.watch_repository(repository) if self._delay_seconds else ()),
             ],
             environment=environment,
             output=subprocess.PIPE,
         )
-        ports = self._addresses.http_port, self._addresses.grpc_port, self._addresses.metrics_port
-        self._add("Triton", process, ports, "/v2/health/ready")
+        service = Service(
+            "Triton",
+            self._workspace,
+            spawn,
+            ports=[addresses.http_port, addresses.grpc_port, addresses.metrics_port],
+            says_ready=partial(addresses.answers, addresses.http_port, "/v2/health/ready"),
+            says_live=partial(addresses.answers, addresses.http_port, "/v2/health/live"),
+        )
+        self._services.append(service)
 
     def start_openai(self, port: int, flags: Sequence[str], environment: Mapping[str, str]) -> None:
         host = self._addresses.local_host
@@ -115,101 +99,134 @@ class Supervisor:
             f"--port={port}",
             *flags,
         )
-        process = self._workspace.start(
-            command,
+        spawn = partial(
+            Workspace.start,
+            command=command,
             env={**os.environ, **environment, "no_grpc_proxy": host},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        self._add("The OpenAI server", process, [port], "/health")
+        service = Service(
+            "The OpenAI server",
+            self._workspace,
+            spawn,
+            ports=[port],
+            says_ready=partial(self._addresses.answers, port, "/health"),
+            says_live=partial(self._addresses.answers, port, "/live"),
+        )
+        self._services.append(service)
 
     def wait_until_ready(self) -> None:
-        for service in self._services:
-            while not service.is_ready(self._addresses):
-                if ended := self._ended_service():
-                    raise ConfigError(ended.log.cause_of_failure() or ended.describe_end())
+        for awaited in self._services:
+            while not awaited.becomes_ready():
+                for service in self._services:
+                    if death := service.find_fault():
+                        _wait_for_exit([service], _EXPLAINING_SECONDS)
+                        raise ConfigError(service.log.cause_of_failure() or death)
                 time.sleep(_POLL_SECONDS)
         for service in self._services:
             service.log.release()
-        self._stubs = _find_stubs(self._services[0].process.pid)
         self._is_serving = True
 
-    def watch(self) -> None:
-        """Returns on a stop signal. Raises EngineStoppedError if a process dies before one."""
-        while not self._stop_requests:
-            if fault := self._find_fault():
-                self._abort()
-                raise EngineStoppedError(fault)
+    def watch(self, restart: bool = False) -> None:
+        """Returns on a stop signal. Raises EngineStoppedError on a death that it does not mend."""
+        while not self._stop_signals:
+            for service in self._services:
+                if restart:
+                    self._keep_up(service)
+                elif fault := service.find_fault():
+                    raise self._abort(fault)
             time.sleep(_POLL_SECONDS)
 
-    def drain(self) -> None:
-        """Lets open requests finish, and cancels the rest on a second signal or when time is up."""
+    def stop(self) -> None:
+        """A second signal ends the delay, and cancels the open requests."""
+        if self._delay_seconds and self._stop_signals[0] == signal.SIGTERM:
+            say(f"Stopping in {self._delay_seconds} s. Readiness fails from now on.")
+            self._serve_while_not_ready()
+        say(f"Stopping. Open requests have {self._drain_seconds} s; Ctrl-C cancels them now.")
+        self._drain()
+
+    def _serve_while_not_ready(self) -> None:
+        """A balancer goes on sending requests until it has seen that."""
+        triton = self._services[0]
+
+        def is_over() -> bool:
+            return len(self._stop_signals) > 1 or triton.find_fault() is not None
+
+        if triton.has_been_ready:
+            readiness.withdraw(self._repository)
+            _wait_until(lambda: is_over() or not triton.says_ready(), readiness.NOTICING_SECONDS)
+            _wait_until(is_over, self._delay_seconds)
+
+    def _drain(self) -> None:
+        """Lets open requests finish, and cancels the rest when time is up."""
+        triton = self._services[0]
+
+        def is_over() -> bool:
+            return len(self._stop_signals) > 1 or all(one.has_ended for one in self._services)
+
+        # While it loads, Triton heeds no signal. With a stub dead, its requests would hang.
+        if not triton.has_been_ready or triton.find_fault():
+            triton.kill()
         for service in self._services:
             service.process.terminate()
-        self._wait_for_exit(self._drain_seconds, unless=lambda: self._stop_requests > 1)
+        _wait_until(is_over, self._drain_seconds)
         self._cancel_open_requests()
-        self._wait_for_exit(CANCEL_SECONDS)
-
-    def _add(
-        self, name: str, process: subprocess.Popen[str], ports: Sequence[int], route: str
-    ) -> None:
-        log = ServerLog(process.stdout or ())
-        self._services.append(_Service(name, process, log, ports, route))
+        _wait_for_exit(self._services, CANCEL_SECONDS)
 
     def _on_stop_signal(self, number: int, frame: object) -> None:
-        self._stop_requests += 1
-        if self._stop_requests == 1 and not self._is_serving:
+        self._stop_signals.append(number)
+        if len(self._stop_signals) == 1 and not self._is_serving:
             raise KeyboardInterrupt
 
-    def _ended_service(self) -> _Service | None:
-        return next((service for service in self._services if service.has_ended), None)
-
-    def _find_fault(self) -> str | None:
-        if ended := self._ended_service():
-            return ended.describe_end()
-        for stub, model in self._stubs.items():
-            if not is_alive(stub):
-                return f"The process of model {model} died, so the server was stopped."
-        return None
+    def _keep_up(self, service: Service) -> None:
+        """One step towards its being ready. It does not wait, since the other may die meanwhile."""
+        if service in self._restart_at:
+            if time.monotonic() >= self._restart_at[service]:
+                del self._restart_at[service]
+                service.start()
+                service.log.release()
+        elif fault := service.find_fault():
+            pause = service.back_off.pause_after_death(service.seconds_ready)
+            if pause is None:
+                deaths = service.back_off.deaths
+                raise self._abort(f"{fault} Giving up after {deaths} deaths in a row.")
+            service.kill()
+            say(f"{fault} Restarting in {pause} s.")
+            self._restart_at[service] = time.monotonic() + pause
+        elif service.becomes_ready():
+            say(f"{service.name} is ready again.")
 
     def _cancel_open_requests(self) -> None:
         """A second SIGTERM makes an engine's process cancel them. Other stubs ignore both."""
         for _ in range(2):
-            for stub in self._stubs:
+            for stub in self._services[0].stubs:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     stub.terminate()
             # Two that arrive together count as one.
             time.sleep(_POLL_SECONDS)
 
-    def _abort(self) -> None:
+    def _abort(self, cause: str) -> EngineStoppedError:
         """With a stub dead, Triton stays "ready" and its requests hang. Ending it fails them."""
         triton, *others = self._services
-        triton.process.kill()
+        triton.kill()
         for service in others:
             service.process.terminate()
-        self._wait_for_exit(CANCEL_SECONDS)
-        triton.log.wait_for_end()
-
-    def _wait_for_exit(self, seconds: float, unless: Callable[[], bool] = lambda: False) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not unless():
-            if all(service.has_ended for service in self._services):
-                return
-            time.sleep(_POLL_SECONDS)
+        _wait_for_exit(others, CANCEL_SECONDS)
+        return EngineStoppedError(cause)
 
 
-def _find_stubs(server_pid: int) -> dict[psutil.Process, str]:
-    """Each model instance's process, with the model's name, which is in the path of its code."""
-    commands = {child: child.cmdline() for child in psutil.Process(server_pid).children()}
-    return {
-        child: Path(command[1]).parents[1].name
-        for child, command in commands.items()
-        if command and command[0].endswith(STUB_NAME)
-    }
+def say(text: str) -> None:
+    # A closed terminal is one reason for stopping, and must not cut the drain short.
+    with contextlib.suppress(OSError):
+        print(text, flush=True)
 
 
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def _wait_for_exit(services: Sequence[Service], seconds: float) -> None:
+    _wait_until(lambda: all(service.has_ended for service in services), seconds)
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not condition():
+        time.sleep(_POLL_SECONDS)

@@ -44,22 +44,25 @@ class TritonServer:
         self,
         repository: Path,
         addresses: Addresses,
+        workspace: Workspace | None = None,
         *,
         flags: Sequence[str],
         environment: Mapping[str, str],
         output: int | IO[str],
     ) -> subprocess.Popen[str]:
+        """`workspace` gets the processes and shared memory, if not the one that has the files."""
+        workspace = workspace or self._workspace
         command = [
             *self._command,
             f"--model-repository={repository}",
-            f"--backend-config=python,shm-region-prefix-name={self._workspace.folder.name}-",
+            f"--backend-config=python,shm-region-prefix-name={workspace.folder.name}-",
             *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
             f"--http-port={addresses.http_port}",
             f"--grpc-port={addresses.grpc_port}",
             f"--metrics-port={addresses.metrics_port}",
             *flags,
         ]
-        return self._workspace.start(
+        return workspace.start(
             command,
             env={**os.environ, **self._environment, **environment},
             stdout=output,
