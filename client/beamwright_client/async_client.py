@@ -9,7 +9,7 @@ from beamwright_client.call import Call
 from beamwright_client.errors import ClientError, UnavailableError
 from beamwright_client.inputs import Prompt, request_tensors
 from beamwright_client.results import Result, join_results, read_result
-from beamwright_client.transport import ModelMetadata, Transport
+from beamwright_client.transport import ModelMetadata, Tensors, Transport
 
 ProtocolName = Literal["grpc", "http"]
 TEXT_MODEL = "ensemble"
@@ -24,6 +24,9 @@ class AsyncClient:
 
     `url` is HOST:PORT. `model` is the entry point for text; token ids go to `tensorrt_llm`.
     """
+
+    request_id_prefix = ""
+    """Starts the otherwise random id of each request, by which the server's log knows it."""
 
     def __init__(
         self, url: str | None = None, *, protocol: ProtocolName = "grpc", model: str = TEXT_MODEL
@@ -66,6 +69,13 @@ class AsyncClient:
             self._models.clear()  # Triton may come back with other tensors under these names.
             raise
 
+    async def infer(self, model: str, inputs: Tensors) -> Tensors:
+        """Calls a model that answers once and generates nothing, with its own tensors."""
+        responses = self._connection().infer(
+            await self._describe(model), inputs, self.request_id_prefix
+        )
+        return {name: array async for response in responses for name, array in response.items()}
+
     async def can_stream(self, model: str | None = None) -> bool:
         """Whether the model is decoupled. The default is the one that takes text."""
         return (await self._connection().describe(model or self._text_model)).is_decoupled
@@ -93,9 +103,8 @@ class AsyncClient:
         model = await self._describe(name or (self._text_model if is_text else _TOKEN_MODEL))
         if not (name or is_text or "input_ids" in model.inputs):
             model = await self._describe(_RENAMED_TOKEN_MODEL)
-        call = Call(
-            self._connection(), model, request_tensors(model, prompt, fields, stream=stream)
-        )
+        inputs = request_tensors(model, prompt, fields, stream=stream)
+        call = Call(self._connection(), model, inputs, self.request_id_prefix)
         self._calls.add(call)
         try:
             result = None

@@ -16,10 +16,12 @@ _GIVE_UP_SECONDS = 10
 class Call:
     """Reads in a task of its own, so that a cancelled caller leaves the connection whole."""
 
-    def __init__(self, transport: Transport, model: ModelMetadata, inputs: Tensors) -> None:
+    def __init__(
+        self, transport: Transport, model: ModelMetadata, inputs: Tensors, id_prefix: str = ""
+    ) -> None:
         self._transport = transport
         self._model = model
-        self._id = uuid.uuid4().hex
+        self._id = id_prefix + uuid.uuid4().hex
         self._responses: asyncio.Queue[Tensors | Exception | None] = asyncio.Queue()
         self._has_room = asyncio.Event()
         self._is_abandoned = False

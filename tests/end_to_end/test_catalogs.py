@@ -71,6 +71,8 @@ def test_a_catalogue_is_served_everywhere_and_replaced(all_tiny, tiny_model):
     file.write_text("salt\nrice\nrice\n")
     wait_until(lambda: ask()["catalog_version"] != before["catalog_version"])
     assert ask().texts == ["rice"] and "Item 2 repeats item 1" in all_tiny.server.log()
+    notice = f"shop has 3 items, in version {ask()['catalog_version'][0].decode()}"
+    wait_until(lambda: notice in all_tiny.server.log())
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -21,6 +21,7 @@ from tests.support.field_walk import Probe, walk_fields
 from tests.support.marks import extended
 from tests.support.openai_api import sdk_for
 from tests.support.pipelines import started_together
+from tests.support.request_log import logged, summary
 from tests.support.server import HOST, free_ports, running_server, wait_until
 from tests.support.wire import EntryPoint, TritonError
 
@@ -65,6 +66,15 @@ def metric(server, model, variety):
 
 def stop(entry_point, request_id):
     entry_point.ask(request_id=request_id, stop=True)
+
+
+@pytest.mark.parametrize("model", [ROUTER, "ensemble", "tensorrt_llm_bls"])
+def test_two_phases_leave_one_line(entry, place, model):
+    point = entry(place, model)
+    answer = point.ask(PROMPT, request_id=f"logged-{model}", stream=True)
+    line, size = logged(point.server, f"logged-{model}"), len(point.tokenizer.encode(PROMPT))
+    assert summary(line) == (model, "OK", "length", size, 12)
+    assert "num_output_tokens" not in answer.responses[-1]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from beamwright.media.limits import MAX_IMAGES, MAX_URL_BYTES
 from tests.support.field_walk import prepare_walk, walk_fields
 from tests.support.flat_wire import FlatModel
 from tests.support.openai_api import sdk_for, user
+from tests.support.request_log import logged, summary
 from tests.support.server import running_server
 from tests.support.vision import VisionOracle, file_of, noise, save_tiny_vision_model, url_of
 from tests.support.wire import ENTRY_POINTS, EntryPoint, TritonError
@@ -67,6 +68,14 @@ def test_greedy_and_beams_equal_transformers(entry, expected):
     # The same token ids as before, so the prefix cache must tell the images apart.
     swapped = entry.ask(PROMPT, image_url_input=URLS[::-1]).ids
     assert swapped == expected(images=IMAGES[::-1]) != expected()
+
+
+def test_a_request_with_images_leaves_one_line(server, entry):
+    entry.ask(PROMPT, image_url_input=URLS, request_id=f"seen-{entry.model}")
+    with pytest.raises(TritonError):
+        entry.ask(PROMPT, image_url_input=["junk"] * 2, request_id=f"junk-{entry.model}")
+    assert summary(logged(server, f"seen-{entry.model}"))[:2] == (entry.model, "OK")
+    assert summary(logged(server, f"junk-{entry.model}"))[:2] == (entry.model, "INVALID_ARG")
 
 
 def test_vllms_model_takes_images_as_base64(server, folder, bls):

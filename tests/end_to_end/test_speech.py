@@ -13,6 +13,7 @@ from beamwright.media.audio import as_floats, read_audio
 from beamwright.media.spectrogram import Spectrogram
 from tests.support.audio import GERMAN, OPENING, TALK, WHISPER, encoded, opening, words_in
 from tests.support.docs import blocks
+from tests.support.request_log import logged, summary
 from tests.support.server import BEAMWRIGHT, running_server, wait_until
 from tests.support.wire import EntryPoint, TritonError
 
@@ -22,7 +23,9 @@ PREFIX = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 @pytest.fixture(scope="module")
 def server():
     flags = f"--model={WHISPER}", "--dtype=float32", "--kv-cache-tokens=16384"
-    with running_server(*flags, "--stream-interval-ms=0", openai=True) as running:
+    with running_server(
+        *flags, "--stream-interval-ms=0", "--request-log=json", openai=True
+    ) as running:
         yield running
 
 
@@ -56,6 +59,16 @@ def test_whisper_bls_takes_upstreams_tensors(server, heard):
         assert transcripts(server, padded, model, **inputs) == [heard]
     (german,) = transcripts(server, read_audio(GERMAN), TEXT_PREFIX=PREFIX.replace("|en|", "|de|"))
     assert german.startswith("Guten Morgen")
+
+
+def test_a_transcription_leaves_one_line(server, sdk, clip):
+    sdk.transcriptions.create(**clip, language="en", extra_headers={"X-Request-Id": "by-route"})
+    transcripts(server, opening(), request_id="by-triton")
+    route, triton = logged(server, "by-route"), logged(server, "by-triton")
+    assert summary(route)[:3] == ("POST /v1/audio/transcriptions", 200, "end_id")
+    assert summary(triton) == ("whisper_bls", "OK", *summary(route)[2:])
+    assert route["audio_seconds"] == triton["audio_seconds"] == round(len(opening()) / 16000, 2)
+    assert route["output_tokens"] > 0 and '"id": "by-route"' in server.log()
 
 
 @pytest.mark.parametrize("width", [1, 3])

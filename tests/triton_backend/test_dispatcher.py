@@ -12,6 +12,7 @@ from beamwright import SamplingConfig
 from beamwright.engine.engine import Engine
 from beamwright.engine_config import EngineConfig
 from beamwright.request import Request
+from beamwright.triton_backend.request_log import Tally
 from tests.support.tiny_models import save_tiny_model
 
 PATIENCE_SECONDS = 30
@@ -24,6 +25,7 @@ class HeldReply:
 
     def __init__(self):
         self.reached, self.released = threading.Event(), threading.Event()
+        self.tally = Tally()
 
     def send(self, outputs, final):
         self.reached.set()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from beamwright.errors import EngineStoppedError
+from beamwright.triton_backend.request_log import Tally
 from beamwright.triton_backend.wire.arrays import encode_texts
 from beamwright.triton_backend.wire.return_path import CalleeError, ReturnPath, SocketOutlet
 
@@ -16,12 +17,12 @@ OUTPUTS = {
 
 @pytest.fixture
 def path():
-    with closing(ReturnPath("core")) as path:
+    with closing(ReturnPath("core", Tally())) as path:
         yield path
 
 
 def test_arrays_arrive_as_they_were_sent(path):
-    outlet = SocketOutlet(path.token)
+    outlet = SocketOutlet(path.token, Tally())
     outlet.send(OUTPUTS, final=False)
     outlet.send(None, final=True)
     (received,) = path.responses()
@@ -31,7 +32,7 @@ def test_arrays_arrive_as_they_were_sent(path):
 
 
 def test_an_error_keeps_its_code_after_another_response(path):
-    outlet = SocketOutlet(path.token)
+    outlet = SocketOutlet(path.token, Tally())
     outlet.send(OUTPUTS, final=False)
     outlet.fail("UNAVAILABLE", "Too late.")
     with pytest.raises(CalleeError, match="Too late") as caught:
@@ -40,7 +41,7 @@ def test_an_error_keeps_its_code_after_another_response(path):
 
 
 def test_dropping_the_responses_cancels_the_call(path):
-    outlet, responses = SocketOutlet(path.token), path.responses()
+    outlet, responses = SocketOutlet(path.token, Tally()), path.responses()
     outlet.send(OUTPUTS, final=False)
     next(responses)
     assert not outlet.is_cancelled()
@@ -52,7 +53,7 @@ def test_dropping_the_responses_cancels_the_call(path):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_callee_that_dies_is_an_error(path):
-    SocketOutlet(path.token).send(OUTPUTS, final=False)
+    SocketOutlet(path.token, Tally()).send(OUTPUTS, final=False)
     with pytest.raises(EngineStoppedError, match="core stopped"):
         list(path.responses())
 

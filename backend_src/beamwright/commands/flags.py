@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 
 from beamwright.launch.addresses import GRPC_PORT, LOOPBACK
+from beamwright.triton_backend import request_log
 
 API_KEY_VARIABLE = "BEAMWRIGHT_API_KEY"
 
@@ -70,6 +71,15 @@ def add_openai_flags(group: argparse._ActionsContainer) -> None:
         type=not_blank,
         metavar="NAME",
         help="the model's id on the OpenAI routes (default: its own name)",
+    )
+
+
+def add_request_log(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--request-log",
+        choices=request_log.FORMS,
+        default="text",
+        help="the form of the line that each request leaves (default: %(default)s)",
     )
 
 

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_host(parser)
     flags.add_port(parser, "--port", addresses.OPENAI_PORT)
     flags.add_openai_flags(parser)
+    flags.add_request_log(parser)
     parser.add_argument(
         "--tokenizer", metavar="NAME", help="a hub name or a folder (default: what Triton loaded)"
     )
@@ -44,5 +45,6 @@ def run(arguments: argparse.Namespace) -> None:
             served_model_name=arguments.served_model_name,
             tokenizer=arguments.tokenizer,
             trust_remote_code=arguments.trust_remote_code,
+            request_log=arguments.request_log,
         )
     )

@@ -12,6 +12,7 @@ from beamwright.launch import addresses as network
 from beamwright.launch.addresses import Addresses
 from beamwright.launch.supervisor import Supervisor, say
 from beamwright.launch.workspace import Workspace
+from beamwright.triton_backend import request_log
 from beamwright.triton_backend.repository import DRAIN_SECONDS
 
 _LONGEST_WAIT_SECONDS = 24 * 3600
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_port(group, "--http-port", network.HTTP_PORT)
     flags.add_port(group, "--grpc-port", network.GRPC_PORT)
     flags.add_port(group, "--metrics-port", network.METRICS_PORT)
+    flags.add_request_log(group)
     group.add_argument(
         "--shutdown-delay-seconds",
         type=flags.integer_from(0, _LONGEST_WAIT_SECONDS),
@@ -78,6 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         say(f"Loading {config.model} and warming the kernels...")
         environment = _loading_environment(config, workspace)
+        environment |= request_log.launch_environment(arguments.request_log)
         supervisor.start_triton(repository, environment)
         if addresses.openai_port is not None:
             if template is not None:  # The file may be a pipe, which can be read only once.
@@ -103,6 +106,7 @@ def _openai_flags(arguments: argparse.Namespace) -> list[str]:
         flag = next(iter(given), f"--api-key (or {flags.API_KEY_VARIABLE})")
         raise ConfigError(f"{flag} acts on the OpenAI routes alone, which --no-openai turns off.")
     given.setdefault("--served-model-name", arguments.model)  # Triton may know it by a link.
+    given["--request-log"] = arguments.request_log
     trust = ["--trust-remote-code"] if arguments.trust_remote_code else []
     return [f"{flag}={value}" for flag, value in given.items()] + trust
 

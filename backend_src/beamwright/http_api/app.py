@@ -1,11 +1,13 @@
 """All dialects' routes in one app, behind one key."""
 
 import hmac
+import os
 
 import aiohttp
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from beamwright.errors import ConfigError, InvalidRequestError
 from beamwright.http_api.anthropic import routes as anthropic
@@ -13,19 +15,29 @@ from beamwright.http_api.anthropic.writer import error_body
 from beamwright.http_api.audio import routes as audio
 from beamwright.http_api.backend import Backend
 from beamwright.http_api.errors import ApiError
+from beamwright.http_api.logged_requests import LoggedRequests
 from beamwright.http_api.openai import routes as openai
 from beamwright.http_api.openai import tokenizing
 from beamwright.http_api.responses import routes as responses
 from beamwright.http_api.responses.store import ResponseStore
 from beamwright.http_api.settings import OpenAISettings
+from beamwright.triton_backend.request_log import ROUTES_PREFIX_VARIABLE, RequestLog
 from beamwright_client import ClientError
 
 _GUARDED = (openai.router, tokenizing.router, responses.router, anthropic.router, audio.router)
 _METRICS_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        # Around all of it: `add_middleware` would not see the answer to an unexpected error.
+        log = RequestLog(self.state.settings.request_log)
+        return LoggedRequests(super().build_middleware_stack(), log)
+
+
 def create_app(backend: Backend, settings: OpenAISettings) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    backend.client.request_id_prefix = os.environ.get(ROUTES_PREFIX_VARIABLE, "")
+    app = _App(openapi_url=None)
     app.state.backend, app.state.settings, app.state.responses = backend, settings, ResponseStore()
     for router in _GUARDED:
         app.include_router(router, dependencies=[Depends(_check_key)])

@@ -11,6 +11,7 @@ from beamwright.http_api.bodies import AnyBody, parse_body
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.response import GeneratedResponse, ReplyWriter
 from beamwright.http_api.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
+from beamwright.http_api.logged_requests import Outcome
 from beamwright.http_api.served_model import ServedModel
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ async def generate(
     may_hold_images: bool = True,
 ) -> Response:
     writer = await with_body(request, kind, make_writer, may_hold_images)
-    return GeneratedResponse(request.app.state.backend.client, writer)
+    return GeneratedResponse(request.app.state.backend.client, writer, Outcome.of(request.scope))
 
 
 async def with_body(

@@ -24,6 +24,7 @@ class OpenAISettings:
     tokenizer: str | None = None
     """A hub name or a folder. By default, the one that Triton's core model names."""
     trust_remote_code: bool = False
+    request_log: str = "text"
 
     def __post_init__(self) -> None:
         if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from beamwright.triton_backend.repository import LOAD_FAILURE_PREFIX
+from beamwright.triton_backend.request_log import LINE_START
 
 _HELD_LINES = 500
 _LAST_WORDS_SECONDS = 1
@@ -57,13 +58,20 @@ class ServerLog:
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:
-            if not _NOISE.search(line):
+            # A caller chose the id in it, so it is neither noise nor a cause of failure.
+            if LINE_START.search(line):
+                _show(line)
+            elif not _NOISE.search(line):
                 with self._lock:
                     self._held.append(line)
                     self._flush()
 
     def _flush(self) -> None:
         while self._released and self._held:
-            # With the terminal gone, reading must go on, or the server would block on its pipe.
-            with contextlib.suppress(OSError):
-                print(self._held.popleft(), end="", file=sys.stderr, flush=True)
+            _show(self._held.popleft())
+
+
+def _show(line: str) -> None:
+    # With the terminal gone, reading must go on, or the server would block on its pipe.
+    with contextlib.suppress(OSError):
+        print(line, end="", file=sys.stderr, flush=True)

@@ -16,6 +16,7 @@ import numpy as np
 
 from beamwright.errors import BeamwrightError, ConfigError
 from beamwright.triton_backend.repository import DRAIN_SECONDS, LOAD_FAILURE_PREFIX
+from beamwright.triton_backend.wire.model_log import ModelLog
 
 
 @contextmanager
@@ -32,6 +33,7 @@ def loading(args: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         # Each open BLS call takes a socket at both of its ends.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        ModelLog.open(args["model_name"])
         yield json.loads(args["model_config"])
     except Exception as error:
         cause = str(error) if isinstance(error, BeamwrightError) else repr(error)

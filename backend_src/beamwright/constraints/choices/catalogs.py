@@ -59,12 +59,12 @@ class Catalogs:
         with self._loading:
             if isinstance(source, str | os.PathLike):
                 stamp = _stamp(path := os.path.abspath(source))
-                self._current[name] = self._build(name, path)
+                self._serve(name, self._build(name, path))
                 self._files[name] = _WatchedFile(path, stamp, stamp)
                 if self._watcher.ident is None:
                     self._watcher.start()
             else:
-                self._current[name] = self._build(name, source)
+                self._serve(name, self._build(name, source))
                 self._files.pop(name, None)
             return str(self._current[name].version)
 
@@ -86,8 +86,13 @@ class Catalogs:
                 f"Catalogue {name} has duplicates: {len(repeats)} of its {len(trie)} items. Item "
                 f"{repeats[0]} repeats item {first}, whose choice_index both have."
             )
-        logger.info(f"Catalogue {name} has {len(trie)} items, in version {catalog.version}.")
         return catalog
+
+    def _serve(self, name: str, catalog: Choices) -> None:
+        self._current[name] = catalog
+        logger.info(
+            f"Catalogue {name} has {len(catalog.trie)} items, in version {catalog.version}."
+        )
 
     def _watch(self) -> None:
         while not self._closed.wait(POLL_SECONDS):
@@ -107,7 +112,7 @@ class Catalogs:
             logger.error(f"{error} Version {self._current[name].version} stays in service.")
             return
         if _stamp(file.path) == file.read:
-            self._current[name] = catalog
+            self._serve(name, catalog)
 
 
 def _stamp(path: str) -> Stamp:

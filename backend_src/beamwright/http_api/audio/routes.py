@@ -15,6 +15,8 @@ from beamwright.http_api.audio.form import AudioForm, parse_form, read_parts
 from beamwright.http_api.audio.formats import TIMED_FORMATS, finish_reason, render
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.response import WhileConnected, data_event, send_events
+from beamwright.http_api.generation.tallies import tallied_results
+from beamwright.http_api.logged_requests import Outcome
 from beamwright.http_api.routing import body_chunks
 from beamwright.http_api.served_model import ServedModel
 from beamwright.media.audio import read_audio
@@ -60,7 +62,8 @@ async def _reply(request: Request, task: str) -> Response:
         language = "english" if task == "translate" else spoken
         return render(result, form.response_format, details | {"language": language})
 
-    return _TranscribedResponse(job, _run(job, backend.client, model.entry_point), finish)
+    texts = _run(job, backend.client, model.entry_point, Outcome.of(request.scope))
+    return _TranscribedResponse(job, texts, finish)
 
 
 class _TranscribedResponse(WhileConnected):
@@ -78,7 +81,8 @@ class _TranscribedResponse(WhileConnected):
             async with aclosing(self._texts) as texts:
                 if job.is_streamed:
                     # Until the first text, an error can still have its own HTTP status.
-                    await send_events(_events(job, await anext(texts, ""), texts), send)
+                    first = await anext(texts, "")
+                    await send_events(_events(job, first, texts, Outcome.of(scope)), send)
                     return
                 async for _ in texts:
                     pass
@@ -124,23 +128,26 @@ def _counted(job: TranscriptionJob) -> Iterator[None]:
         _open_jobs.remove(job)
 
 
-async def _run(job: TranscriptionJob, client: AsyncClient, core: str) -> AsyncGenerator[str, None]:
+async def _run(
+    job: TranscriptionJob, client: AsyncClient, core: str, outcome: Outcome
+) -> AsyncGenerator[str, None]:
     """Yields the text as it becomes final."""
+    outcome.tally.audio_seconds = job.duration
     async for call in iterate_in_threadpool(job.calls()):
         arguments = {"model": core, EXACT_FEATURES: call.features, **call.fields}
-        if call.stream and await client.can_stream(core):
-            async with aclosing(client.stream(call.token_ids, **arguments)) as responses:
-                async for response in responses:
-                    if text := job.take(response):
-                        yield text
-        elif text := job.take(await client.generate(call.token_ids, **arguments)):
-            yield text
+        stream = call.stream and await client.can_stream(core)
+        results = tallied_results(client, call.token_ids, arguments, outcome, stream=stream)
+        async with aclosing(results):
+            async for result in results:
+                if text := job.take(result):
+                    yield text
+    outcome.tally.finish_reasons = [job.result().finish_reason]
     if job.result().finish_reason == "cancelled":
         raise ApiError(503, "The server is shutting down, and cut this request short.")
 
 
 async def _events(
-    job: TranscriptionJob, first: str, rest: AsyncIterator[str]
+    job: TranscriptionJob, first: str, rest: AsyncIterator[str], outcome: Outcome
 ) -> AsyncIterator[bytes]:
     try:
         yield data_event({"type": "transcript.text.delta", "delta": first})
@@ -150,5 +157,5 @@ async def _events(
         done = {"text": result.text, "finish_reason": finish_reason(result)}
         yield data_event({"type": "transcript.text.done", **done})
     except Exception as error:
-        yield data_event(ApiError.of(error).body)
+        yield data_event(outcome.failed(error).body)
     yield b"data: [DONE]\n\n"

@@ -7,15 +7,18 @@ from typing import Any
 
 from beamwright.http_api.generation.deltas import Delta, PromptReader
 from beamwright.http_api.generation.plan import RequestPlan
+from beamwright.http_api.generation.tallies import tallied_results
 from beamwright.http_api.generation.usage import Usage
 from beamwright.http_api.limits import PROMPTS_AT_ONCE
+from beamwright.http_api.logged_requests import Outcome
 from beamwright_client import AsyncClient, InvalidRequestError, Result
 
 
 class PromptFanOut:
-    def __init__(self, client: AsyncClient, plan: RequestPlan) -> None:
+    def __init__(self, client: AsyncClient, plan: RequestPlan, outcome: Outcome) -> None:
         self._client = client
         self._plan = plan
+        self._outcome = outcome
         self._readers = [PromptReader(plan, index) for index in range(len(plan.prompts))]
 
     @property
@@ -64,13 +67,13 @@ class PromptFanOut:
                 if not (may_retry and str(refusal).startswith("guided_decoding_guide")):
                     raise
 
-    async def _results(
-        self, prompt: list[int], fields: dict[str, Any]
-    ) -> AsyncGenerator[Result, None]:
-        arguments = {"model": self._plan.entry_point, **fields}
-        if not self._plan.stream:
-            yield await self._client.generate(prompt, **arguments)
-            return
-        async with aclosing(self._client.stream(prompt, **arguments)) as results:
-            async for result in results:
-                yield result
+    def _results(self, prompt: list[int], fields: dict[str, Any]) -> AsyncGenerator[Result, None]:
+        plan = self._plan
+        return tallied_results(
+            self._client,
+            prompt,
+            {"model": plan.entry_point, **fields},
+            self._outcome,
+            stream=plan.stream,
+            may_add_outputs=not plan.wants_outputs,
+        )

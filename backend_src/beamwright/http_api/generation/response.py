@@ -17,6 +17,7 @@ from beamwright.http_api.generation.deltas import Delta
 from beamwright.http_api.generation.fan_out import PromptFanOut
 from beamwright.http_api.generation.plan import RequestPlan
 from beamwright.http_api.generation.usage import Usage
+from beamwright.http_api.logged_requests import Outcome
 from beamwright_client import AsyncClient
 
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -58,10 +59,10 @@ class WhileConnected(Response, ABC):
 
 
 class GeneratedResponse(WhileConnected):
-    def __init__(self, client: AsyncClient, writer: ReplyWriter) -> None:
+    def __init__(self, client: AsyncClient, writer: ReplyWriter, outcome: Outcome) -> None:
         super().__init__()
-        self._plan, self._writer = writer.plan, writer
-        self._fan_out = PromptFanOut(client, writer.plan)
+        self._plan, self._writer, self._outcome = writer.plan, writer, outcome
+        self._fan_out = PromptFanOut(client, writer.plan, outcome)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._fan_out.deltas()) as deltas:
@@ -85,7 +86,7 @@ class GeneratedResponse(WhileConnected):
                     yield chunks
             yield b"".join(writer.last_events(fan_out.usage))
         except Exception as error:
-            yield b"".join(writer.error_events(ApiError.of(error)))
+            yield b"".join(writer.error_events(self._outcome.failed(error)))
 
 
 async def send_events(events: AsyncIterator[bytes], send: Send) -> None:

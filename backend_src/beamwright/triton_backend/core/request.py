@@ -5,10 +5,12 @@ from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING
 
+from beamwright.engine_config import BLOCK_SIZE
 from beamwright.errors import BeamwrightError, InvalidRequestError
 from beamwright.outbox import Outbox
 from beamwright.outputs import RequestMetrics, RequestOutput
 from beamwright.request import Request
+from beamwright.triton_backend.request_log import Tally
 from beamwright.triton_backend.wire.reply import Reply
 from beamwright.triton_backend.wire.request_decoding import naming_row
 from beamwright.triton_backend.wire.response_encoding import Response, RowEncoder, join_rows
@@ -48,6 +50,7 @@ class CoreRequest:
             for index, request in enumerate(requests)
         ]
         self._answered_rows: dict[int, Response] = {}
+        self._begun_rows: set[int] = set()
 
     @property
     def is_bulky(self) -> bool:
@@ -85,6 +88,8 @@ class CoreRequest:
         output = self._outboxes[index].take()
         if output.finished:
             del self._outboxes[index]
+        self.reply.tally.add(_tally_of(self._requests[index], output, index in self._begun_rows))
+        self._begun_rows.add(index)
         self._send(index, list(self._encoders[index].encode(output)), final=not self._outboxes)
         return output.metrics if output.finished else None
 
@@ -97,6 +102,22 @@ class CoreRequest:
             self.reply.send(response, final and response is responses[-1])
         if final:
             self.reply.close()
+
+
+def _tally_of(request: Request, output: RequestOutput, has_begun: bool) -> Tally:
+    """Of two phases, the first counts the prompt and the second the output."""
+    metrics = output.metrics
+    tally = Tally(scheduled_at_ns=metrics.first_scheduled_time_ns)
+    if not (has_begun or request.context_phase_params or request.is_cancelled):
+        tally.prompt_tokens = output.num_input_tokens
+        tally.cached_tokens = metrics.kv_cache_reused_blocks * BLOCK_SIZE
+    # A later piece repeats unfinished beams.
+    if not request.context_only and (output.finished or not output.is_beam_search):
+        tally.output_tokens = sum(one.num_generated for one in output.sequences)
+        tally.finish_reasons = [one.finish_reason for one in output.sequences if one.finish_reason]
+    if not request.context_only:
+        tally.first_token_at_ns = metrics.first_token_time_ns
+    return tally
 
 
 def _check_delivery(requests: Sequence[Request], delivery: Delivery) -> None:

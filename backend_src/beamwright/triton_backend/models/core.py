@@ -16,6 +16,7 @@ from beamwright.triton_backend.core.request import CoreRequest, Delivery
 from beamwright.triton_backend.core.siblings import Siblings, count_instances
 from beamwright.triton_backend.pipelines.disaggregation import phases
 from beamwright.triton_backend.wire import request_decoding as decoding
+from beamwright.triton_backend.wire.model_log import ModelLog
 from beamwright.triton_backend.wire.reply import Reply, declared_outputs, read_inputs
 
 
@@ -30,6 +31,7 @@ class TritonPythonModel:
                 from beamwright.engine.engine import Engine
 
             self._engine = Engine(config)
+            ModelLog.lines.show_notices()
             self._delivery = _delivery_of(model_config)
             self._outputs = declared_outputs(model_config)
             num_instances = count_instances(model_config)
@@ -62,7 +64,7 @@ class TritonPythonModel:
         inputs = read_inputs(request)
         if decoding.is_stop(inputs):
             self._stop(request.request_id())
-            reply.send({}, final=True)
+            reply.acknowledge_stop()
             return
         decoding.check_parameters(reply.parameters.keys() - {phases.REQUEST_TYPE})
         rows = decoding.decode_requests(inputs, reply.deadline.seconds_left())

@@ -10,6 +10,7 @@ from beamwright.triton_backend.pipelines.multimodal.configs import ENCODER_SETTI
 from beamwright.triton_backend.pipelines.multimodal.prompt_tensors import read_prompts
 from beamwright.triton_backend.pipelines.multimodal.tower_queue import Encoding, TowerQueue
 from beamwright.triton_backend.wire import request_decoding as decoding
+from beamwright.triton_backend.wire.model_log import ENSEMBLE
 from beamwright.triton_backend.wire.reply import Reply, read_inputs
 
 
@@ -30,6 +31,7 @@ class TritonPythonModel:
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
             reply = Reply(request)
+            reply.is_early_step = reply.entry == ENSEMBLE
             with reply.failing_on_error():
                 self._accept(request, reply)
 
@@ -41,7 +43,7 @@ class TritonPythonModel:
         if decoding.is_stop(inputs):
             decoding.check_stop_target(request.request_id())
             self._queue.waiting.cancel(request.request_id())
-            reply.send({}, final=True)
+            reply.acknowledge_stop()
             return
         decoding.check_parameters(reply.parameters)
         prompts = read_prompts(inputs, self._encoder)

@@ -11,7 +11,8 @@ import numpy as np
 from beamwright.triton_backend import lifecycle
 from beamwright.triton_backend.config.tensors import RECEIVED_AT
 from beamwright.triton_backend.pipelines.tokenizer_steps import Preprocessor, load_tokenizer
-from beamwright.triton_backend.wire.reply import Reply, read_inputs
+from beamwright.triton_backend.wire.model_log import ENSEMBLE
+from beamwright.triton_backend.wire.reply import Reply, declared_outputs, read_inputs
 from beamwright.triton_backend.wire.request_decoding import Inputs, is_stop
 
 _LANE_BYTES = (2**14, 2**17, 2**20)
@@ -24,15 +25,19 @@ class TritonPythonModel:
             self._tokenizer, self._add_special_tokens = load_tokenizer(
                 model_config, "add_special_tokens"
             )
+            self._outputs = frozenset(declared_outputs(model_config))
         self._lanes = [ThreadPoolExecutor(1, "beamwright-long-texts") for _ in _LANE_BYTES]
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
             reply = Reply(request)
+            # Triton does not say who calls. By hand, one asks for all outputs or not for this one.
+            if reply.entry and RECEIVED_AT.name in reply.wanted and reply.wanted != self._outputs:
+                reply.entry, reply.is_early_step = ENSEMBLE, True
             with reply.failing_on_error():
                 inputs = read_inputs(request)
                 if is_stop(inputs):
-                    reply.send({}, final=True)
+                    reply.acknowledge_stop()
                 elif rank := bisect_left(_LANE_BYTES, _count_text_bytes(inputs)):
                     self._answer_aside(self._lanes[rank - 1], inputs, reply)
                 else:

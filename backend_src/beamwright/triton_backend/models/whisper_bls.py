@@ -42,12 +42,14 @@ class TritonPythonModel(bls.TritonPythonModel):
         if job.is_streamed and relayed.parameters[decoding.CALLER_IS_UNARY]:
             allowed = "false on a model that is not decoupled"
             raise InvalidRequestError.for_field("stream", True, allowed)
+        relayed.reply.tally.audio_seconds = job.duration
         for call in job.calls():
             for response in relayed.generate(self._core, self._inputs_for(call), _CORE_OUTPUTS):
                 news = job.take(read_result({each.name(): each.as_numpy() for each in response}))
                 if news and job.is_streamed:
                     yield _response(text := text + news, "")
         result = job.result()
+        relayed.reply.tally.finish_reasons = [result.finish_reason]
         yield _response(result.text, result.finish_reason)
 
     def _job(self, inputs: decoding.Inputs) -> TranscriptionJob:

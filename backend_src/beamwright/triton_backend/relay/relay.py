@@ -53,7 +53,7 @@ class RelayedRequest:
         self, model: str, inputs: Tensors, outputs: Iterable[str], **parameters: Any
     ) -> Iterator[Tensors]:
         """Calls one of our models, and yields each response that holds something."""
-        with closing(ReturnPath(model)) as path:
+        with closing(ReturnPath(model, self.reply.tally)) as path:
             _submit(
                 model_name=model,
                 request_id=self.own_id,
@@ -103,7 +103,7 @@ class Relay:
         with reply.failing_on_error():
             if decoding.is_stop(read_inputs(request, self._has_batch_axis)):
                 self._stop(request.request_id())
-                reply.send({}, final=True)
+                reply.acknowledge_stop()
                 return
             if not self._route_reads_parameters:
                 decoding.check_parameters(reply.parameters)

@@ -11,8 +11,10 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from beamwright import errors
+from beamwright.triton_backend.request_log import Tally
 from beamwright.triton_backend.wire import return_path, shared_memory
 from beamwright.triton_backend.wire.deadline import Deadline
+from beamwright.triton_backend.wire.model_log import ModelLog
 from beamwright.triton_backend.wire.request_decoding import CALLER_ID, ERROR_CODES
 from beamwright.triton_backend.wire.return_path import CalleeError, SocketOutlet
 
@@ -49,13 +51,19 @@ class Reply:
         self.ids = (self.parameters.get(CALLER_ID, request.request_id()), request.request_id())
         """What `stop` finds the request by: the id that its client gave it, and Triton's."""
         self.deadline = Deadline(request, self.parameters)
+        self.tally = Tally()
+        self.entry = ModelLog.entry_of(request)
+        """Where the log says that it came in. None if another hop logs it."""
+        self.is_early_step = False
+        """Of an ensemble, whose last step logs the request unless this one fails."""
         self._lock = threading.Lock()
         self._outlet: _TritonOutlet | SocketOutlet | None
         self._outlet = triton = _TritonOutlet(request.get_response_sender())
         if return_path.PARAMETER in self.parameters:
             # A token that leads nowhere stays among the parameters, and is refused as unknown.
             with suppress(OSError):
-                self._outlet = SocketOutlet(self.parameters[return_path.PARAMETER])
+                self._outlet = SocketOutlet(self.parameters[return_path.PARAMETER], self.tally)
+                self.entry = None
                 del self.parameters[return_path.PARAMETER]
                 triton.send({}, final=True)
 
@@ -71,6 +79,11 @@ class Reply:
         """Ends a decoupled request whose data has all been sent."""
         self._send(None, final=True)
 
+    def acknowledge_stop(self) -> None:
+        """Clients repeat a `stop`, so only its target is logged."""
+        self.entry = None
+        self.send({}, final=True)
+
     def fail(self, error: Exception) -> None:
         message = str(error)
         if not isinstance(error, errors.BeamwrightError):
@@ -82,6 +95,8 @@ class Reply:
         with self._lock:
             outlet, self._outlet = self._outlet, None
             if outlet is not None:
+                self.tally.finish_reasons = ["cancelled" if code == "CANCELLED" else "error"]
+                self._log(code)
                 outlet.fail(code, message)
 
     @contextmanager
@@ -100,8 +115,15 @@ class Reply:
         with self._lock:
             if self._outlet is not None:
                 self._outlet.send(outputs, final)
+                if final and not self.is_early_step:
+                    self._log("OK")
             if final:
                 self._outlet = None
+
+    def _log(self, code: str) -> None:
+        if self.entry:
+            since = self.deadline.received_at_ns
+            ModelLog.lines.request(self.ids[1], self.entry, code, since, self.tally)
 
 
 class _TritonOutlet:

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from beamwright.errors import BeamwrightError, EngineStoppedError
+from beamwright.triton_backend.request_log import Tally
 from beamwright.triton_backend.wire.arrays import encode_texts
 
 PARAMETER = "beamwright_reply_to"
@@ -41,9 +42,10 @@ class CalleeError(BeamwrightError):
 class ReturnPath:
     """The caller's end, for one call. Dropping the responses cancels the call."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, tally: Tally) -> None:
+        """What the callee does is added to `tally`."""
         self.token = uuid.uuid4().hex
-        self._model = model
+        self._model, self._tally = model, tally
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(False)
         self._listener.bind(_address(self.token))
@@ -57,6 +59,7 @@ class ReturnPath:
         with self._accept() as connection, connection.makefile("rb") as stream:
             while True:
                 header = json.loads(self._whole(stream.readline()))
+                self._tally.add(Tally(*header["tally"]))
                 if "error" in header:
                     raise CalleeError(*header["error"])
                 if outputs := header["outputs"]:
@@ -103,7 +106,9 @@ class ReturnPath:
 class SocketOutlet:
     """The callee's end."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, tally: Tally) -> None:
+        """Each response takes with it what `tally` has gained."""
+        self._tally = tally
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(_SEND_TIMEOUT_SECONDS)
         try:
@@ -133,6 +138,7 @@ class SocketOutlet:
         return bool(poll.poll(0))
 
     def _write(self, header: Mapping[str, Any], buffers: list[memoryview], final: bool) -> None:
+        header = {**header, "tally": self._tally.take()}
         message = b"".join([json.dumps(header).encode(), b"\n", *buffers])
         try:
             self._socket.sendall(message, socket.MSG_NOSIGNAL)

@@ -1,6 +1,7 @@
 """One request's way through the context engine and then the generation engine."""
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import triton_python_backend_utils as pb_utils
 from beamwright.errors import InvalidRequestError
 from beamwright.triton_backend.pipelines.disaggregation import phases
 from beamwright.triton_backend.pipelines.disaggregation.allowance import Allowance
+from beamwright.triton_backend.pipelines.disaggregation.peer_tally import tallied
 from beamwright.triton_backend.pipelines.disaggregation.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.relay.relay import RelayedRequest, Tensors, stop_on
 from beamwright.triton_backend.wire.request_decoding import CALLER_ID
@@ -98,7 +100,8 @@ class Router:
         parameters = relayed.parameters | phase | {CALLER_ID: relayed.own_id}
         parameters["timeout"] = relayed.microseconds_left()
         arrays = {name: tensor.as_numpy() for name, tensor in inputs.items()}
-        for response in self._generation.generate(relayed.own_id, arrays, outputs, parameters):
+        ask = partial(self._generation.generate, relayed.own_id, parameters=parameters)
+        for response in tallied(ask, arrays, outputs, relayed.reply.tally):
             yield [pb_utils.Tensor(name, array) for name, array in response.items()]
 
 
