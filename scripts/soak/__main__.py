@@ -2,97 +2,87 @@
 
 import argparse
 import asyncio
+import itertools
 import random
+import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
-from beamwright_client import InvalidRequestError
 from scripts.bench.harness import Table
-from scripts.soak.caller import Caller
+from scripts.soak.load import Load, Outage
 from scripts.soak.traffic import MIXES, Order, draw_orders
-from scripts.soak.usage import idle_usage, leaks
+from scripts.soak.usage import idle_usage, leaks, strays
+from scripts.soak.victims import victims
 from tests.support.footprint import Footprint
 from tests.support.server import STOP_SECONDS, Server, running_server
 from tests.support.tiny_models import save_tiny_model
 
 ROUNDS = 10
 WARM_UP_ROUNDS = 3
+KILLING_ROUNDS = range(1, 6)
+"""The rest run on one set of processes, since a restart would hide a leak."""
 CHECKED_SHARE = 0.03
-LOST_AFTER_SECONDS = 120
+MOST_CHECKED = 1500
+_REQUESTS_WITH_FAULTS = 100_000
 _FAULTS_SHOWN = 20
 # Small, so that all of it has been touched when the warm-up ends.
 _KV_CACHE_TOKENS = 1024
 
 
-class Soak:
-    def __init__(self, server: Server, concurrency: int) -> None:
-        self._server = server
-        self._concurrency = concurrency
-        self.completed: list[tuple[Order, list[str]]] = []
-        self.faults: list[str] = []
-
-    async def send(self, orders: Sequence[Order]) -> None:
-        waiting = iter(orders)
-
-        async def work(caller: Caller) -> None:
-            for order in waiting:
-                if fault := await self._fault_of(caller, order):
-                    self.faults.append(f"{fault}: {order}")
-
-        async with Caller(self._server) as caller:
-            await asyncio.gather(*(work(caller) for _ in range(self._concurrency)))
-
-    async def compare_with_runs_alone(self, sample: Sequence[tuple[Order, list[str]]]) -> None:
-        async with Caller(self._server) as caller:
-            for order, texts in sample:
-                if (alone := await caller.texts(replace(order, stream=False))) != texts:
-                    self.faults.append(f"{texts} under load, but {alone} alone: {order}")
-
-    async def _fault_of(self, caller: Caller, order: Order) -> str | None:
-        is_cancelled = order.fate == "cancelled"
-        try:
-            async with asyncio.timeout(
-                order.patience_seconds if is_cancelled else LOST_AFTER_SECONDS
-            ):
-                self.completed.append((order, await caller.texts(order)))
-        except TimeoutError:
-            return None if is_cancelled else "Lost"
-        except InvalidRequestError as error:
-            return None if order.fate == "invalid" else f"Refused ({error})"
-        except Exception as error:
-            return f"Failed ({error!r})"
-        return "Accepted" if order.fate == "invalid" else None
+def victims_by_round(num_kills: int, num_ranks: int) -> list[list[str]]:
+    rounds: list[list[str]] = [[] for _ in range(ROUNDS)]
+    turns = zip(itertools.cycle(KILLING_ROUNDS), itertools.cycle(victims(num_ranks)))
+    for number, victim in itertools.islice(turns, num_kills):
+        rounds[number].append(victim)
+    return rounds
 
 
 async def run(server: Server, orders: list[Order], arguments: argparse.Namespace) -> list[str]:
-    soak = Soak(server, arguments.concurrency)
-    rows, usages, sent, start = [], [], 0, time.monotonic()
+    rows, usages, footprints, start = [], [], [], time.monotonic()
+    load = Load(server, arguments.concurrency)
     async with asyncio.timeout(arguments.seconds):
-        for number in range(ROUNDS):
+        for number, doomed in enumerate(victims_by_round(arguments.kills, arguments.ranks)):
             share = orders[number::ROUNDS]
-            await soak.send(share)
-            if soak.faults:
-                return soak.faults
-            sent += len(share)
+            for index, victim in enumerate(doomed or [None]):
+                footprints.append(Footprint(server.process))
+                await load.send(share[index :: len(doomed) or 1], victim)
+                if load.faults:
+                    return load.faults
             usages.append(idle_usage(server))
-            rows.append((sent, time.monotonic() - start, *usages[-1]))
-            print(f"{sent} of {len(orders)} requests", file=sys.stderr)
-        num_checked = round(len(orders) * CHECKED_SHARE)
-        await soak.compare_with_runs_alone(
-            random.Random(arguments.seed).sample(soak.completed, num_checked)
-        )
-    columns = ("Requests", "Seconds", "Memory, MiB", "Threads", "Descriptors", "Shared, MiB")
+            rows.append((load.outcomes.total(), len(load.outages), time.monotonic() - start))
+            print(f"{load.outcomes.total()} of {len(orders)} requests", file=sys.stderr)
+        num_drawn = min(round(len(orders) * CHECKED_SHARE), MOST_CHECKED, len(load.answered))
+        sample = random.Random(arguments.seed).sample(load.answered, num_drawn)
+        sample += [answer for outage in load.outages for answer in outage.answered]
+        await load.compare_with_runs_alone(sample)
+
+    columns = "Requests", "Kills", "Seconds", "Memory, MiB", "Threads", "Descriptors", "Shared, MiB"
+    rows = [(*row, *usage) for row, usage in zip(rows, usages, strict=True)]
     print(Table("The idle server after each round", columns, rows).markdown())
-    num_refused = sum(order.fate == "invalid" for order in orders)
-    print(
-        f"\n{len(soak.completed)} completed, {sent - len(soak.completed) - num_refused} cancelled, "
-        f"{num_refused} refused, none lost. {num_checked} compared with their runs alone."
-    )
+    if load.outages:
+        print(f"\n{table_of(load.outages).markdown()}")
+    kinds = "completed", "cancelled", "refused", "failed"
+    counts = ", ".join(f"{load.outcomes[kind]} {kind}" for kind in kinds)
+    print(f"\n{counts}, none lost. {len(sample)} compared with their runs alone.")
+
     openai = server.openai_url is not None
-    return soak.faults + leaks(usages[WARM_UP_ROUNDS - 1], usages[-1], openai=openai)
+    warm = usages[KILLING_ROUNDS.stop if load.outages else WARM_UP_ROUNDS - 1]
+    faults = load.faults + leaks(warm, usages[-1], "after the warm-up", openai=openai)
+    if load.outages:
+        faults += leaks(usages[0], warm, "over the restarts", openai=openai)
+        faults += [f"A restart left {process} behind." for process in strays(footprints)]
+    return faults
+
+
+def table_of(outages: Sequence[Outage]) -> Table:
+    rows = []
+    for victim in dict.fromkeys(outage.victim for outage in outages):
+        own = [outage for outage in outages if outage.victim == victim]
+        seconds = statistics.mean(outage.end - outage.start for outage in own)
+        rows.append((victim, len(own), sum(outage.errors for outage in own), seconds))
+    return Table("The kills", ("Process", "Kills", "Errors", "Mean seconds to serve again"), rows)
 
 
 def faults_of_exit(server: Server) -> list[str]:
@@ -103,23 +93,47 @@ def faults_of_exit(server: Server) -> list[str]:
     return [*faults, f"The launcher ended with {status}."] if status else faults
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
     parser.add_argument("--mix", choices=MIXES, default="all", help="every route, or BLS streams")
-    parser.add_argument("--requests", type=int, help="(default: 10,000, or 2,000 BLS streams)")
+    parser.add_argument("--faults", action="store_true", help="kill processes, under --restart")
+    parser.add_argument("--kills", type=int, help="with --faults (default: each process twice)")
+    parser.add_argument("--ranks", type=int, help="(default: 1, or 2 with --faults)")
+    parser.add_argument(
+        "--requests", type=int, help="(default: 10,000; 100,000 with --faults; 2,000 BLS streams)"
+    )
     parser.add_argument("--concurrency", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=1800, help="past which the soak fails")
+    parser.add_argument("--seconds", type=float, default=3600, help="past which the soak fails")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", help="one with a chat template (default: a tiny random Llama)")
-    arguments = parser.parse_args(argv)
+    given = parser.parse_args(argv)
+    if given.kills is not None and not given.faults:
+        parser.error("--kills needs --faults")
+    if given.faults and given.mix != "all":
+        parser.error("--faults needs --mix all, which uses every process")
+    if given.ranks is None:
+        given.ranks = 2 if given.faults else 1
+    if given.kills is None:
+        given.kills = 2 * len(victims(given.ranks)) if given.faults else 0
+    if given.requests is None:
+        given.requests = _REQUESTS_WITH_FAULTS if given.faults else MIXES[given.mix].requests
+    if given.requests < (least := max(ROUNDS, 100 * given.kills)):
+        parser.error(f"--requests must be at least {least}")
+    return given
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
     mix = MIXES[arguments.mix]
-    orders = draw_orders(mix, arguments.requests or mix.requests, arguments.seed)
+    orders = draw_orders(mix, arguments.requests, arguments.seed)
     with (
         tempfile.TemporaryDirectory() as folder,
         running_server(
             f"--model={arguments.model or save_tiny_model(folder)}",
             "--dtype=float32",
             f"--kv-cache-tokens={_KV_CACHE_TOKENS}",
+            *[f"--tensor-parallel-size={arguments.ranks}"] * (arguments.ranks != 1),
+            *["--restart"] * arguments.faults,
             openai=any(protocol == "openai" for protocol, _ in mix.routes),
         ) as server,
     ):

@@ -12,6 +12,10 @@ from scripts.soak.traffic import Order
 from tests.support.server import Server
 
 
+class BrokenAnswerError(Exception):
+    """A text that did not end exactly once, with no error to say so. No kill excuses it."""
+
+
 class Caller(AsyncExitStack):
     def __init__(self, server: Server) -> None:
         super().__init__()
@@ -28,7 +32,7 @@ class Caller(AsyncExitStack):
         return self
 
     async def texts(self, order: Order) -> list[str]:
-        """A refusal is an InvalidRequestError. A text that does not end once is another error."""
+        """A refusal is an InvalidRequestError."""
         answer = _Answer()
         read = self._read_openai if order.route[0] == "openai" else self._read_triton
         await read(order, answer)
@@ -75,12 +79,12 @@ class _Answer:
 
     def add(self, index: int, text: str, reason: str | None) -> None:
         if index in self._reasons or reason == "cancelled":
-            raise RuntimeError(f"Sequence {index} went on after its end, or was cancelled.")
+            raise BrokenAnswerError(f"Sequence {index} went on after its end, or was cancelled.")
         self._texts[index] += text
         if reason:
             self._reasons[index] = reason
 
     def finished_texts(self) -> list[str]:
         if not self._texts or self._texts.keys() != self._reasons.keys():
-            raise RuntimeError("A sequence never ended.")
+            raise BrokenAnswerError("A sequence never ended.")
         return [self._texts[index] for index in sorted(self._texts)]

@@ -9,7 +9,7 @@ Route = tuple[str, str]
 """A protocol, and a Triton model or an OpenAI path."""
 
 UNARY_MODEL = "tensorrt_llm_bls_unary"
-_MODELS = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm", UNARY_MODEL)
+MODELS = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm", UNARY_MODEL)
 _WORDS = ("one,", "two,", "three,", "The capital of", "France", "is", "Hello", "world.", "聪", "é")
 _LONG = {"max_tokens": 256, "end_id": -1}
 _CONTROLS: tuple[dict[str, Any], ...] = (
@@ -46,7 +46,7 @@ class Mix:
 MIXES = {
     "all": Mix(
         routes=(
-            *((protocol, model) for protocol in ("grpc", "http") for model in _MODELS),
+            *((protocol, model) for protocol in ("grpc", "http") for model in MODELS),
             ("openai", "completions"),
             ("openai", "chat/completions"),
         ),
@@ -76,6 +76,19 @@ def draw_orders(mix: Mix, count: int, seed: int) -> list[Order]:
     fates += ["completed"] * (count - len(fates))
     draws.shuffle(fates)
     return [_draw_order(mix, fate, draws) for fate in fates]
+
+
+def probe_of(route: Route) -> Order:
+    prompt = [3] if route[1] == "tensorrt_llm" else "one"
+    fields = {"max_tokens": 1}
+    return Order(
+        route=route,
+        prompt=prompt,
+        fields=fields,
+        stream=False,
+        fate="completed",
+        patience_seconds=0,
+    )
 
 
 def _draw_order(mix: Mix, fate: Fate, draws: random.Random) -> Order:

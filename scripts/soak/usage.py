@@ -1,9 +1,11 @@
 """What the server's processes hold while no request is open."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
 
+from beamwright.launch.workspace import is_alive
 from tests.support.footprint import Footprint
 from tests.support.server import Server, wait_until
 
@@ -38,11 +40,17 @@ def idle_usage(server: Server) -> Usage:
     )
 
 
-def leaks(warm: Usage, last: Usage, *, openai: bool) -> list[str]:
+def leaks(warm: Usage, last: Usage, when: str, *, openai: bool) -> list[str]:
     pool_threads = _OPENAI_POOL_THREADS if openai else 0
     allowances = ALLOWED_GROWTH._replace(threads=ALLOWED_GROWTH.threads + pool_threads)
     return [
-        f"{name} grew from {before:.0f} to {after:.0f} after the warm-up."
+        f"{name} grew from {before:.0f} to {after:.0f} {when}."
         for name, before, after, allowed in zip(Usage._fields, warm, last, allowances, strict=True)
         if after - before > allowed
     ]
+
+
+def strays(footprints: Sequence[Footprint]) -> list[psutil.Process]:
+    """Those that once were the launcher's, and live on without it. No usage counts them."""
+    earlier = {process for footprint in footprints for process in footprint.processes}
+    return list(filter(is_alive, earlier - set(footprints[-1].processes)))
