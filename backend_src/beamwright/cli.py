@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from beamwright.commands import chat, generate, openai, repo, serve, transcribe
+from beamwright.commands.flag_sources import CommandParser
 from beamwright.errors import BeamwrightError
 from beamwright_client import ClientError
 
@@ -23,13 +24,19 @@ _COMMANDS = {
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="beamwright", description=__doc__)
     parser.add_argument("--version", action="version", version=version("beamwright"))
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=CommandParser
+    )
     for name, module in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
+        if module in (serve, repo, openai):
+            command.take_every_flag_from_variables_and_file()
+        else:
+            command.take_connection_from_variables()
         command.set_defaults(run=module.run)
     return parser
 

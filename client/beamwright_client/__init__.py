@@ -2,6 +2,7 @@
 
 from beamwright_client.async_client import AsyncClient
 from beamwright_client.errors import (
+    AccessError,
     ClientError,
     InvalidRequestError,
     OverloadedError,
@@ -12,6 +13,7 @@ from beamwright_client.results import Result, Sequence
 from beamwright_client.sync_client import Client
 
 __all__ = [
+    "AccessError",
     "AsyncClient",
     "Client",
     "ClientError",

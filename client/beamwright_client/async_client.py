@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Literal, Self
 
 from beamwright_client.call import Call
-from beamwright_client.errors import ClientError, UnavailableError
+from beamwright_client.errors import ClientError, InvalidRequestError, UnavailableError
 from beamwright_client.inputs import Prompt, request_tensors
 from beamwright_client.results import Result, join_results, read_result
-from beamwright_client.transport import ModelMetadata, Tensors, Transport
+from beamwright_client.transport import TLS_SCHEME, Access, ModelMetadata, Tensors, Transport
 
 ProtocolName = Literal["grpc", "http"]
 TEXT_MODEL = "ensemble"
@@ -23,19 +23,35 @@ class AsyncClient:
     """Connects on first use, and then belongs to that event loop. Calls may overlap freely.
 
     `url` is HOST:PORT. `model` is the entry point for text; token ids go to `tensorrt_llm`.
+    After https:// it means TLS, which trusts the PEM file `ca_certs` if given, and expects
+    `server_name` in the certificate in place of the host.
     """
 
     request_id_prefix = ""
     """Starts the otherwise random id of each request, by which the server's log knows it."""
 
     def __init__(
-        self, url: str | None = None, *, protocol: ProtocolName = "grpc", model: str = TEXT_MODEL
+        self,
+        url: str | None = None,
+        *,
+        protocol: ProtocolName = "grpc",
+        model: str = TEXT_MODEL,
+        api_key: str | None = None,
+        ca_certs: str | None = None,
+        server_name: str | None = None,
     ) -> None:
         if protocol not in _DEFAULT_URLS:
             raise ValueError(f'protocol is {protocol!r}, but must be "grpc" or "http".')
-        self._url = (url or _DEFAULT_URLS[protocol]).removeprefix("http://").rstrip("/")
+        url = url or _DEFAULT_URLS[protocol]
+        self._url = url.removeprefix(TLS_SCHEME).removeprefix("http://").rstrip("/")
         if "/" in self._url:
-            raise ValueError(f"url is {url!r}, but must be HOST:PORT.")
+            raise InvalidRequestError(f"url is {url!r}, but must be HOST:PORT.")
+        self._access = Access(
+            api_key=api_key,
+            uses_tls=url.startswith(TLS_SCHEME),
+            ca_certs=ca_certs,
+            server_name=server_name,
+        )
         self._protocol = protocol
         self._text_model = model
         self._transport: Transport | None = None
@@ -125,7 +141,7 @@ class AsyncClient:
         if self._is_closed:
             raise UnavailableError("The client was closed.")
         if self._transport is None:
-            self._transport = _open_transport(self._protocol, self._url)
+            self._transport = _open_transport(self._protocol, self._url, self._access)
         return self._transport
 
     def _release(self, call: Call) -> None:
@@ -137,12 +153,12 @@ class AsyncClient:
             stopper.add_done_callback(self._stoppers.discard)
 
 
-def _open_transport(protocol: ProtocolName, url: str) -> Transport:
+def _open_transport(protocol: ProtocolName, url: str, access: Access) -> Transport:
     # Each protocol's libraries take a while to import.
     if protocol == "grpc":
         from beamwright_client.grpc_transport import GrpcTransport
 
-        return GrpcTransport(url)
+        return GrpcTransport(url, access=access)
     from beamwright_client.http_transport import HttpTransport
 
-    return HttpTransport(url)
+    return HttpTransport(url, access)

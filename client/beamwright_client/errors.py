@@ -7,6 +7,8 @@ ASK_FOR_CODES = {"error_codes": True}
 _ENSEMBLE_PREFIX = re.compile(r"^in ensemble '[^']*', ")
 _CODE_PREFIX = re.compile(r"\[([A-Z_]+)\] ")
 _TRITON_IS_DOWN = re.compile(r"Server (is )?(not ready|stopping|exiting)|has no available versions")
+_RESTRICTED = re.compile(r"This (API|protocol) is restricted")
+_TLS_FAILED = re.compile(r"failed to connect .*(SSL_ERROR_SSL|[Vv]erification)")
 _QUEUE_IS_FULL = "The request queue is full"
 
 
@@ -21,6 +23,10 @@ class ClientError(Exception):
 
 class InvalidRequestError(ClientError, ValueError):
     """The request has to change."""
+
+
+class AccessError(ClientError):
+    """The key is missing or wrong, or TLS failed. Trying again will not help."""
 
 
 class OverloadedError(ClientError):
@@ -44,6 +50,10 @@ def from_server(kind: type[ClientError], message: str, url: str | None = None) -
     if coded := _CODE_PREFIX.match(reason):
         code, reason = coded[1], reason[coded.end() :]
         kind = _KINDS_BY_CODE.get(code, ServerError)
+    elif _RESTRICTED.match(reason):
+        kind, reason = AccessError, "Triton's API key is missing or wrong."
+    elif _TLS_FAILED.match(reason):
+        kind, reason = AccessError, f"TLS with Triton failed: {reason.rpartition('error: ')[2]}"
     elif _TRITON_IS_DOWN.search(reason):
         kind = UnavailableError
     # Triton has one code for a full queue and for a server that is down.

@@ -10,7 +10,15 @@ from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from beamwright_client import errors
-from beamwright_client.transport import PROBE_SECONDS, ModelMetadata, Tensors, infer_inputs
+from beamwright_client.transport import (
+    GRPC_KEY_NAME,
+    PROBE_SECONDS,
+    Access,
+    ModelMetadata,
+    Tensors,
+    infer_inputs,
+    traceparent,
+)
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -29,10 +37,22 @@ _ERRORS_BY_STATUS = {
 
 
 class GrpcTransport:
-    def __init__(self, url: str, channel_options: Iterable[tuple[str, int]] = ()) -> None:
+    def __init__(
+        self,
+        url: str,
+        channel_options: Iterable[tuple[str, int]] = (),
+        access: Access | None = None,
+    ) -> None:
+        access = access or Access()
         self._url = url
+        key_header = f"triton-grpc-protocol-{GRPC_KEY_NAME}"
+        self._headers = {key_header: access.api_key} if access.api_key else {}
+        name = [("grpc.ssl_target_name_override", access.server_name)] if access.server_name else []
         self._client = InferenceServerClient(
-            url, channel_args=[*_CHANNEL_OPTIONS, *channel_options]
+            url,
+            ssl=access.uses_tls,
+            root_certificates=access.ca_certs,
+            channel_args=[*_CHANNEL_OPTIONS, *channel_options, *name],
         )
 
     async def is_ready(self) -> bool:
@@ -40,7 +60,7 @@ class GrpcTransport:
             return await self._client.is_server_ready(client_timeout=PROBE_SECONDS)
 
     async def describe(self, name: str) -> ModelMetadata:
-        options = {"as_json": True, "client_timeout": PROBE_SECONDS}
+        options = {"as_json": True, "client_timeout": PROBE_SECONDS, "headers": self._headers}
         with self._translated_errors():
             metadata = await self._client.get_model_metadata(name, **options)
             config = await self._client.get_model_config(name, **options)
@@ -48,7 +68,9 @@ class GrpcTransport:
 
     async def parameters(self, name: str) -> dict[str, str]:
         with self._translated_errors():
-            answer = await self._client.get_model_config(name, client_timeout=PROBE_SECONDS)
+            answer = await self._client.get_model_config(
+                name, headers=self._headers, client_timeout=PROBE_SECONDS
+            )
         return {key: value.string_value for key, value in answer.config.parameters.items()}
 
     def infer(
@@ -80,7 +102,8 @@ class GrpcTransport:
             yield request
 
         # Not with the header `triton_grpc_error`: under it, a quick error crashes Triton 2.51.
-        call = self._client.stream_infer(the_request())
+        trace = {"traceparent": parent} if (parent := traceparent.get()) else {}
+        call = self._client.stream_infer(the_request(), headers=self._headers | trace)
         try:
             with self._translated_errors():
                 async for result, error in call:

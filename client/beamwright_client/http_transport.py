@@ -14,7 +14,15 @@ import aiohttp
 from tritonclient.http import InferenceServerClient, InferInput
 
 from beamwright_client import errors, json_tensors
-from beamwright_client.transport import PROBE_SECONDS, ModelMetadata, Tensors, infer_inputs
+from beamwright_client.transport import (
+    PROBE_SECONDS,
+    TLS_SCHEME,
+    Access,
+    ModelMetadata,
+    Tensors,
+    infer_inputs,
+    trusting,
+)
 
 _JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _PROBE = aiohttp.ClientTimeout(total=PROBE_SECONDS)
@@ -26,12 +34,17 @@ _ERRORS_BY_STATUS: dict[int, type[errors.ClientError]] = {
 
 
 class HttpTransport:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, access: Access) -> None:
         self._url = url
+        self._scheme = TLS_SCHEME if access.uses_tls else "http://"
+        self._tls: dict[str, Any] = {}
+        if access.uses_tls:
+            self._tls = {"ssl": trusting(access.ca_certs), "server_hostname": access.server_name}
         self._session = aiohttp.ClientSession(
             # With a limit, a stop could wait for the connection of the request it is to stop.
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=PROBE_SECONDS),
+            headers={"Authorization": f"Bearer {access.api_key}"} if access.api_key else {},
         )
 
     async def is_ready(self) -> bool:
@@ -88,13 +101,15 @@ class HttpTransport:
     async def _request(
         self, method: str, route: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"http://{self._url}/v2/{route}"
+        url = f"{self._scheme}{self._url}/v2/{route}"
         try:
-            async with self._session.request(method, url, **options) as response:
+            async with self._session.request(method, url, **self._tls, **options) as response:
                 if response.status != HTTPStatus.OK:
                     kind = _ERRORS_BY_STATUS.get(response.status, errors.ServerError)
                     raise errors.from_server(kind, await _complaint(response))
                 yield response
+        except aiohttp.ClientSSLError as error:
+            raise errors.AccessError(f"TLS with Triton failed: {error}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             reason = str(error) or "It did not answer in time."
             raise errors.UnavailableError(

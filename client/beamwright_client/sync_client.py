@@ -13,9 +13,23 @@ class Client:
     """As `AsyncClient`, but each call blocks. Any number of threads may share one."""
 
     def __init__(
-        self, url: str | None = None, *, protocol: ProtocolName = "grpc", model: str = TEXT_MODEL
+        self,
+        url: str | None = None,
+        *,
+        protocol: ProtocolName = "grpc",
+        model: str = TEXT_MODEL,
+        api_key: str | None = None,
+        ca_certs: str | None = None,
+        server_name: str | None = None,
     ) -> None:
-        self._client = AsyncClient(url, protocol=protocol, model=model)
+        self._client = AsyncClient(
+            url,
+            protocol=protocol,
+            model=model,
+            api_key=api_key,
+            ca_certs=ca_certs,
+            server_name=server_name,
+        )
         self._loop = LoopThread(self._client.close)
 
     def generate(self, prompt: Prompt, *, model: str | None = None, **fields: Any) -> Result:

@@ -1,15 +1,62 @@
 """What the client needs of a protocol."""
 
+import re
+import ssl
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
+from beamwright_client.errors import InvalidRequestError
+
 Tensors = dict[str, np.ndarray]
 PROBE_SECONDS = 10
 """Time for a question about the server, as opposed to a request for tokens."""
+TLS_SCHEME = "https://"
+GRPC_KEY_NAME = "api-key"
+"""Triton looks for it in the header `triton-grpc-protocol-api-key`."""
+KEY_FORM = "printable ASCII, with no space or line end"
+traceparent: ContextVar[str | None] = ContextVar("traceparent", default=None)
+"""The W3C header for the gRPC requests of this task, so that Triton's spans join that trace."""
+
+
+def is_valid_key(key: str) -> bool:
+    return re.fullmatch("[!-~]+", key) is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """What a guarded server asks of a connection."""
+
+    api_key: str | None = field(default=None, repr=False)
+    uses_tls: bool = False
+    ca_certs: str | None = None
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not is_valid_key(self.api_key):
+            raise InvalidRequestError(f"Triton's API key must be {KEY_FORM}.")
+        if (self.ca_certs or self.server_name) and not self.uses_tls:
+            raise InvalidRequestError(
+                f"Certificates to trust, or a server name, need an address after {TLS_SCHEME}."
+            )
+        if self.ca_certs:
+            trusting(self.ca_certs)
+
+
+def trusting(ca_certs: str | None) -> ssl.SSLContext:
+    """The file may hold the server's own certificate. Without one, the system's are trusted."""
+    try:
+        context = ssl.create_default_context(cafile=ca_certs)
+    except OSError as error:
+        raise InvalidRequestError(
+            f"{ca_certs} gives no PEM certificate: {error.strerror}"
+        ) from None
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """Open requests on a launched server, and its processes."""
 
+import contextlib
 import json
 import urllib.error
 import urllib.request
 
 import psutil
+import pytest
 
 from tests.support.footprint import words_of
-from tests.support.server import free_ports
+from tests.support.server import START_SECONDS, free_ports, wait_until
 
 CONTEXT = 65536
 ENDLESS = {"max_tokens": CONTEXT - 100, "end_id": -1}
@@ -57,3 +59,36 @@ def last_event(response):
 def port_flags():
     services = ("http", "grpc", "metrics", "openai")
     return [f"--{name}-port={port}" for name, port in zip(services, free_ports(4), strict=True)]
+
+
+def triton_of(server):
+    (triton,) = processes_with(server.process, "--model-repository=")
+    return triton
+
+
+def openai_of(server):
+    return processes_with(server.process, "beamwright.cli openai")
+
+
+@contextlib.contextmanager
+def coming_back(server, name):
+    line = f"{name} is ready again."
+    count = server.log().count(line)
+    yield
+    wait_until(lambda: server.log().count(line) > count or server.process.poll(), START_SECONDS)
+    assert server.process.poll() is None, server.log()
+
+
+def ask_for_classes_of_text(server, **headers):
+    body = {
+        "inputs": [
+            {"name": "text_input", "shape": [1, 1], "datatype": "BYTES", "data": ["Hi"]},
+            {"name": "max_tokens", "shape": [1, 1], "datatype": "INT32", "data": [2]},
+        ],
+        "outputs": [{"name": "text_output", "parameters": {"classification": 1}}],
+    }
+    url = f"http://{server.http_url}/v2/models/tensorrt_llm_bls_unary/infer"
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with pytest.raises(OSError) as raised:
+        urllib.request.urlopen(request, timeout=60)
+    return raised.value

@@ -49,7 +49,11 @@ def test_every_engine_setting_has_a_flag_and_keeps_its_default():
         ("--lora=a=x --lora=a=y", "'a' twice"),
         ("--no-openai --api-key=k", "--api-key"),
         ("--no-openai --reasoning-end=</think>", "--reasoning-end"),
-        ("--host=::1", "not an IPv4 address"),
+        ("--no-openai --allowed-origins=*", "--allowed-origins"),
+        ("--host=", "not an IP address"),
+        ("--ssl-keyfile=key.pem", "--ssl-keyfile needs --ssl-certfile"),
+        ("--ssl-certfile=absent.pem", "absent.pem cannot be read"),
+        ("--ssl-ca-certs=ca.pem", "--generation-url"),
     ],
 )
 def test_settings_that_cannot_work_are_one_line(capsys, flags, cause):

@@ -1,9 +1,7 @@
 """`beamwright serve --restart` on the real server, with each of its processes killed."""
 
 import contextlib
-import json
 import signal
-import urllib.request
 
 import psutil
 import pytest
@@ -15,50 +13,22 @@ from beamwright_client import Client, UnavailableError
 from tests.launch.serving import (
     ENDLESS,
     ENTRY_POINTS,
+    ask_for_classes_of_text,
+    coming_back,
     last_event,
     open_completion,
     open_stream,
-    processes_with,
+    openai_of,
     status_of,
     stubs_of,
+    triton_of,
 )
 from tests.support.footprint import Footprint
-from tests.support.server import START_SECONDS, running_server, wait_until
+from tests.support.server import running_server, wait_until
 
 
 def restarting_server(model_flags):
     return running_server(*model_flags, "--restart", "--served-model-name=tiny", openai=True)
-
-
-def triton_of(server):
-    (triton,) = processes_with(server.process, "--model-repository=")
-    return triton
-
-
-def openai_of(server):
-    return processes_with(server.process, "beamwright.cli openai")
-
-
-@contextlib.contextmanager
-def coming_back(server, name):
-    line = f"{name} is ready again."
-    count = server.log().count(line)
-    yield
-    wait_until(lambda: server.log().count(line) > count or server.process.poll(), START_SECONDS)
-    assert server.process.poll() is None, server.log()
-
-
-def ask_for_classes_of_text(server):
-    body = {
-        "inputs": [
-            {"name": "text_input", "shape": [1, 1], "datatype": "BYTES", "data": ["Hi"]},
-            {"name": "max_tokens", "shape": [1, 1], "datatype": "INT32", "data": [2]},
-        ],
-        "outputs": [{"name": "text_output", "parameters": {"classification": 1}}],
-    }
-    url = f"http://{server.http_url}/v2/models/tensorrt_llm_bls_unary/infer"
-    with pytest.raises(OSError):
-        urllib.request.urlopen(url, json.dumps(body).encode(), timeout=60)
 
 
 def ask_for_grpc_errors(server):
@@ -120,6 +90,7 @@ def check_that_triton_comes_back(server, fault, cause):
         open_completion(server).close()
 
 
+@pytest.mark.extended
 def test_what_dies_comes_back_alone_until_a_crash_loop(model_flags):
     with restarting_server(model_flags) as server:
         check_that_triton_comes_back(server, ask_for_classes_of_text, "Triton ended with SIG")

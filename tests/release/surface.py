@@ -7,13 +7,11 @@ import argparse
 import dataclasses
 import inspect
 import json
-import os
 import pkgutil
 import re
 import textwrap
 import typing
 from collections import defaultdict
-from unittest import mock
 from urllib.request import Request, urlopen
 
 from google.protobuf import text_format
@@ -122,9 +120,7 @@ def _arguments(function):
 
 
 def flags():
-    # So that the variable shows as the default of the flags that read it.
-    with mock.patch.dict(os.environ, BEAMWRIGHT_API_KEY="$BEAMWRIGHT_API_KEY"):
-        return _flags_of("beamwright", build_parser())
+    return _flags_of("beamwright", build_parser())
 
 
 def _flags_of(command, parser):
@@ -139,6 +135,8 @@ def _flags_of(command, parser):
         else:
             many = "..." if isinstance(action, argparse._AppendAction) else ""
             default = "" if action.default in (None, []) else action.default
+            if getattr(action, "env_var", None) == "BEAMWRIGHT_API_KEY":
+                default = f"${action.env_var}"
             for flag in action.option_strings:
                 words.append(flag if action.nargs == 0 else f"{flag}={default}{many}")
                 words += [f"{flag}:{choice}" for choice in action.choices or ()]

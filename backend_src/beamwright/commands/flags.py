@@ -1,13 +1,12 @@
-"""Flags of addresses, keys and the OpenAI routes, which several commands share."""
+"""Flags of addresses, times and the OpenAI routes, which several commands share."""
 
 import argparse
-import os
 from collections.abc import Callable
 
-from beamwright.launch.addresses import GRPC_PORT, LOOPBACK
+from beamwright.launch.addresses import LOOPBACK
 from beamwright.triton_backend import request_log
 
-API_KEY_VARIABLE = "BEAMWRIGHT_API_KEY"
+_LONGEST_WAIT_SECONDS = 24 * 3600
 
 
 def integer_from(least: int, most: int) -> Callable[[str], int]:
@@ -21,7 +20,7 @@ def integer_from(least: int, most: int) -> Callable[[str], int]:
 
 def add_host(group: argparse._ActionsContainer) -> None:
     group.add_argument(
-        "--host", default=LOOPBACK, help="0.0.0.0 for every interface (default: %(default)s)"
+        "--host", default=LOOPBACK, help="0.0.0.0 or :: for every interface (default: %(default)s)"
     )
 
 
@@ -35,27 +34,22 @@ def add_port(group: argparse._ActionsContainer, flag: str, default: int) -> None
     )
 
 
-def add_triton_address(group: argparse._ActionsContainer) -> None:
+def add_seconds(group: argparse._ActionsContainer, flag: str, default: int, purpose: str) -> None:
     group.add_argument(
-        "--triton",
-        default=f"{LOOPBACK}:{GRPC_PORT}",
-        metavar="HOST:PORT",
-        help="Triton's gRPC address (default: %(default)s)",
+        flag,
+        type=integer_from(0, _LONGEST_WAIT_SECONDS),
+        default=default,
+        metavar="N",
+        help=f"{purpose} (default: {default})",
     )
 
 
-def add_api_key(group: argparse._ActionsContainer, purpose: str) -> None:
-    group.add_argument(
-        "--api-key",
-        type=not_blank,
-        default=os.environ.get(API_KEY_VARIABLE),
-        metavar="KEY",
-        help=f"{purpose} (default: ${API_KEY_VARIABLE})",
-    )
+def add_shutdown_delay(group: argparse._ActionsContainer) -> None:
+    purpose = "after SIGTERM, fail readiness and serve this long before stopping"
+    add_seconds(group, "--shutdown-delay-seconds", 0, purpose)
 
 
 def add_openai_flags(group: argparse._ActionsContainer) -> None:
-    add_api_key(group, "the key that the OpenAI routes ask for; Triton's ports stay open")
     group.add_argument(
         "--reasoning-end",
         type=_not_empty,

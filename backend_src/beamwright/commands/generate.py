@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from beamwright.commands import field_flags, flags
+from beamwright.commands import access_flags, field_flags
 from beamwright.commands.standard_input import piped_as_utf8
 from beamwright.fields import FIELDS
 from beamwright.sampling_config import SamplingConfig
@@ -17,7 +17,7 @@ _FIELDS = field_flags.offered(FIELDS)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the text to continue, or - to read standard input")
-    flags.add_triton_address(parser)
+    access_flags.add_triton_connection(parser)
     field_flags.add_arguments(parser, _FIELDS)
     parser.set_defaults(max_tokens=_MAX_TOKENS)
 
@@ -29,7 +29,12 @@ def run(arguments: argparse.Namespace) -> None:
             prompt = sys.stdin.read()
     fields = field_flags.values_of(arguments, _FIELDS)
     sampling = SamplingConfig(**fields)
-    with Client(arguments.triton) as client:
+    with Client(
+        arguments.triton,
+        api_key=arguments.triton_api_key,
+        ca_certs=arguments.ssl_ca_certs,
+        server_name=arguments.triton_server_name,
+    ) as client:
         if sampling.is_beam_search or sampling.num_sequences > 1:
             _print_each(client.generate(prompt, exclude_input_in_output=True, **fields))
         elif client.can_stream():

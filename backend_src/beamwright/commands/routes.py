@@ -6,9 +6,10 @@ import urllib.error
 import urllib.request
 from http.client import HTTPException, HTTPResponse
 
-from beamwright.commands import flags
+from beamwright.commands import access_flags
 from beamwright.errors import BeamwrightError
 from beamwright.launch import addresses
+from beamwright_client.transport import TLS_SCHEME, trusting
 
 
 class RefusedError(BeamwrightError):
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=f"http://{addresses.LOOPBACK}:{addresses.OPENAI_PORT}/v1",
         help="where the OpenAI routes are (default: %(default)s)",
     )
-    flags.add_api_key(parser, "the server's key")
+    access_flags.add_api_key(parser, "the server's key")
+    access_flags.add_ca_certs(parser, "--url")
     parser.add_argument("--model", metavar="NAME", help="(default: the first the server lists)")
 
 
@@ -37,8 +39,11 @@ def call(
     request = urllib.request.Request(url, body, {"Content-Type": content_type})
     if arguments.api_key:
         request.add_unredirected_header("Authorization", f"Bearer {arguments.api_key}")
+    if arguments.ssl_ca_certs and not url.startswith(TLS_SCHEME):
+        raise BeamwrightError(f"--ssl-ca-certs needs a --url that starts with {TLS_SCHEME}.")
+    context = trusting(arguments.ssl_ca_certs) if arguments.ssl_ca_certs else None
     try:
-        return urllib.request.urlopen(request)
+        return urllib.request.urlopen(request, context=context)
     except urllib.error.HTTPError as error:
         raise RefusedError(_complaint(error)) from None
     except (OSError, HTTPException, ValueError) as error:

@@ -3,19 +3,23 @@
 import argparse
 import json
 import shlex
+from urllib.parse import urlsplit
 
-from beamwright.commands import engine_flags, flags
+from beamwright.commands import access_flags, engine_flags, flags
 from beamwright.commands.chat_template import read_chat_template
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.launch import addresses as network
+from beamwright.launch import triton_flags
 from beamwright.launch.addresses import Addresses
+from beamwright.launch.certificate import Certificate
 from beamwright.launch.supervisor import Supervisor, say
+from beamwright.launch.variables import variable_of, variables_for
 from beamwright.launch.workspace import Workspace
 from beamwright.triton_backend import request_log
 from beamwright.triton_backend.repository import DRAIN_SECONDS
 
-_LONGEST_WAIT_SECONDS = 24 * 3600
+_OTLP_GRPC_PORT = 4317
 _EXAMPLE = {"text_input": "The capital of France is", "max_tokens": 16}
 _PASSED_TO_OPENAI = ("chat_template", "reasoning_end", "served_model_name")
 
@@ -28,25 +32,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_port(group, "--grpc-port", network.GRPC_PORT)
     flags.add_port(group, "--metrics-port", network.METRICS_PORT)
     flags.add_request_log(group)
-    group.add_argument(
-        "--shutdown-delay-seconds",
-        type=flags.integer_from(0, _LONGEST_WAIT_SECONDS),
-        default=0,
-        metavar="N",
-        help="after SIGTERM, fail readiness and serve this long before the drain (default: 0)",
-    )
-    group.add_argument(
-        "--drain-seconds",
-        type=flags.integer_from(0, _LONGEST_WAIT_SECONDS),
-        default=round(DRAIN_SECONDS),
-        metavar="N",
-        help="time for open requests after Ctrl-C or SIGTERM (default: %(default)s)",
-    )
+    flags.add_shutdown_delay(group)
+    purpose = "time for open requests after Ctrl-C or SIGTERM"
+    flags.add_seconds(group, "--drain-seconds", round(DRAIN_SECONDS), purpose)
     group.add_argument(
         "--restart",
         action="store_true",
         help="restart a process that dies, and exit only in a crash loop (default: exit)",
     )
+    group.add_argument(
+        "--otlp-traces-endpoint",
+        type=_traces_url,
+        metavar="URL",
+        help="send Triton's traces by OTLP over HTTP, as to http://localhost:4318/v1/traces",
+    )
+    group = parser.add_argument_group("access")
+    access_flags.add_triton_api_key(group, "the key that Triton's HTTP and gRPC ports ask for")
+    access_flags.add_server_flags(group, "the OpenAI and gRPC ports")
+    access_flags.add_ca_certs(group, "--generation-url")
     group = parser.add_argument_group("OpenAI routes")
     flags.add_port(group, "--openai-port", network.OPENAI_PORT)
     group.add_argument("--no-openai", dest="openai", action="store_false", help="serve none")
@@ -55,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = engine_flags.engine_config_from(arguments)
-    openai_flags = _openai_flags(arguments)
+    certificate = access_flags.certificate_from(arguments)
+    openai_flags = _openai_flags(arguments) + _tls_flags(certificate)
+    peer_variables = _peer_variables(arguments)
     path = arguments.chat_template
     template = None if path is None else read_chat_template(path)
     addresses = Addresses(
@@ -64,7 +69,12 @@ def run(arguments: argparse.Namespace) -> None:
         grpc_port=arguments.grpc_port,
         metrics_port=arguments.metrics_port,
         openai_port=arguments.openai_port if arguments.openai else None,
+        has_tls=certificate is not None,
     )
+    keys = {("--triton-api-key", "Triton's ports"): arguments.triton_api_key}
+    if arguments.openai:
+        keys["--api-key", "the OpenAI routes"] = arguments.api_key
+    access_flags.warn_of_open_ports(addresses.host, keys)
     addresses.require_free()
     with Workspace() as workspace:
         supervisor = Supervisor(
@@ -81,16 +91,21 @@ def run(arguments: argparse.Namespace) -> None:
         say(f"Loading {config.model} and warming the kernels...")
         environment = _loading_environment(config, workspace)
         environment |= request_log.launch_environment(arguments.request_log)
-        supervisor.start_triton(repository, environment)
+        server_flags = [
+            *triton_flags.for_key(arguments.triton_api_key),
+            *triton_flags.for_tls(certificate),
+            *triton_flags.for_tracing(arguments.otlp_traces_endpoint),
+        ]
+        supervisor.start_triton(repository, server_flags, environment | peer_variables)
         if addresses.openai_port is not None:
             if template is not None:  # The file may be a pipe, which can be read only once.
                 copy = workspace.folder / "chat_template.jinja"
                 copy.write_text(template, encoding="utf-8")
                 openai_flags.append(f"--chat-template={copy}")
-            key = {flags.API_KEY_VARIABLE: arguments.api_key} if arguments.api_key else {}
-            supervisor.start_openai(addresses.openai_port, openai_flags, environment | key)
+            variables = variables_for({flag: key for (flag, _), key in keys.items()})
+            supervisor.start_openai(addresses.openai_port, openai_flags, environment, variables)
         supervisor.wait_until_ready()
-        say(_banner(config.model, addresses, pipeline))
+        say(_banner(config.model, addresses, pipeline, has_key=bool(arguments.triton_api_key)))
 
         supervisor.watch(arguments.restart)
         supervisor.stop()
@@ -102,13 +117,47 @@ def _openai_flags(arguments: argparse.Namespace) -> list[str]:
         for name in _PASSED_TO_OPENAI
         if (value := getattr(arguments, name)) is not None
     }
+    if arguments.allowed_origins:
+        given["--allowed-origins"] = ",".join(arguments.allowed_origins)
     if not arguments.openai and (given or arguments.api_key):
-        flag = next(iter(given), f"--api-key (or {flags.API_KEY_VARIABLE})")
+        flag = next(iter(given), "--api-key")
+        flag += f" (or {variable_of(flag)})"
         raise ConfigError(f"{flag} acts on the OpenAI routes alone, which --no-openai turns off.")
     given.setdefault("--served-model-name", arguments.model)  # Triton may know it by a link.
     given["--request-log"] = arguments.request_log
     trust = ["--trust-remote-code"] if arguments.trust_remote_code else []
     return [f"{flag}={value}" for flag, value in given.items()] + trust
+
+
+def _tls_flags(certificate: Certificate | None) -> list[str]:
+    """The routes show the certificate, and expect that very one from Triton."""
+    if certificate is None:
+        return []
+    return [
+        f"--ssl-certfile={certificate.chain_path}",
+        f"--ssl-keyfile={certificate.key_path}",
+        f"--ssl-ca-certs={certificate.chain_path}",
+        f"--triton-server-name={certificate.name}",
+    ]
+
+
+def _peer_variables(arguments: argparse.Namespace) -> dict[str, str]:
+    """What the router of the disaggregated pipeline needs to reach the other server."""
+    url, ca_certs = arguments.generation_url, arguments.ssl_ca_certs
+    if ca_certs and not (url or "").startswith("https://"):
+        raise ConfigError("--ssl-ca-certs acts only on a --generation-url after https://.")
+    values = {"--triton-api-key": arguments.triton_api_key, "--ssl-ca-certs": ca_certs}
+    return variables_for(values) if url else {}
+
+
+def _traces_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == _OTLP_GRPC_PORT:
+        raise argparse.ArgumentTypeError(
+            "must be a collector's HTTP address, such as http://localhost:4318: "
+            "Triton sends no traces over gRPC"
+        )
+    return url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl()
 
 
 def _loading_environment(config: EngineConfig, workspace: Workspace) -> dict[str, str]:
@@ -123,21 +172,23 @@ def _loading_environment(config: EngineConfig, workspace: Workspace) -> dict[str
     return environment if config.trust_remote_code else environment | {"HF_HUB_OFFLINE": "1"}
 
 
-def _banner(model: str, addresses: Addresses, pipeline: str) -> str:
-    host = addresses.local_host
-    http = f"http://{host}:{addresses.http_port}"
+def _banner(model: str, addresses: Addresses, pipeline: str, *, has_key: bool) -> str:
+    http = f"http://{addresses.local(addresses.http_port)}"
     lines = [
-        f"Serving {model}" + (" on every interface" if host != addresses.host else ""),
+        f"Serving {model}"
+        + (" on every interface" if addresses.local_host != addresses.host else ""),
         f"  HTTP     {http}",
-        f"  gRPC     {host}:{addresses.grpc_port}",
-        f"  Metrics  http://{host}:{addresses.metrics_port}/metrics",
+        f"  gRPC     {addresses.local_grpc}",
+        f"  Metrics  http://{addresses.local(addresses.metrics_port)}/metrics",
     ]
     if addresses.openai_port is not None:
-        lines.append(f"  OpenAI   http://{host}:{addresses.openai_port}/v1")
+        lines.append(f"  OpenAI   {addresses.local_openai}")
     curl = ["curl", f"{http}/v2/models/ensemble/generate", "-d", json.dumps(_EXAMPLE)]
     if pipeline == "whisper" and addresses.openai_port is None:
         curl = ["curl", f"{http}/v2/models/whisper_bls"]
     elif pipeline == "whisper":
-        route = f"http://{host}:{addresses.openai_port}/v1/audio/transcriptions"
+        route = f"{addresses.local_openai}/audio/transcriptions"
         curl = ["curl", route, "-F", "file=@speech.mp3"]
+    if has_key and curl[1].startswith(f"{http}/"):
+        curl += ["-H", "Authorization: Bearer YOUR_KEY"]
     return "\n".join([*lines, "Try it:", f"  {shlex.join(curl)}"])

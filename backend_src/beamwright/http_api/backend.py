@@ -10,7 +10,7 @@ from beamwright.http_api.errors import ApiError
 from beamwright.http_api.served_model import CORE_MODEL, ServedModel
 from beamwright.http_api.settings import OpenAISettings
 from beamwright.triton_backend.config.model_configs import RENAMED_CORE
-from beamwright_client import AsyncClient, ClientError
+from beamwright_client import AccessError, AsyncClient, ClientError
 
 _ENGINES_BY_ENTRY_POINT = {
     RENAMED_CORE: RENAMED_CORE,
@@ -38,7 +38,13 @@ class Backend:
         self._loaded: _Loaded | None = None
         self._loading = asyncio.Lock()
         self._first_checkpoint: tuple[str, str] | None = None
-        self.client = AsyncClient(settings.triton_url)
+        self.client = AsyncClient(
+            settings.triton_url,
+            api_key=settings.triton_api_key,
+            ca_certs=settings.triton_ca_certs,
+            server_name=settings.triton_server_name,
+        )
+        self.is_stopping = False
 
     async def model(self) -> ServedModel:
         """Asks Triton each time: another model would take this one's token ids with no error."""
@@ -48,6 +54,8 @@ class Backend:
                 return loaded.model
             if self._loaded is loaded:
                 self._loaded = None
+        # Unlike the question of readiness, this one tells a failure of TLS from a server's absence.
+        await self._parameters_of(CORE_MODEL)
         await self._require_ready()
         async with self._loading:
             self._loaded = self._loaded or await self._load()
@@ -72,6 +80,8 @@ class Backend:
             await asyncio.sleep(_WATCH_SECONDS if self._loaded else _POLL_SECONDS)
 
     async def check_health(self) -> None:
+        if self.is_stopping:
+            raise ApiError(503, "The server is shutting down.")
         await self.model()
         await self._require_ready()
 
@@ -100,6 +110,8 @@ class Backend:
         """None unless Triton has that model."""
         try:
             return await self.client.model_parameters(name)
+        except AccessError as error:
+            raise ConfigError(f"{self._settings.triton_url} cannot be used. {error}") from None
         except ClientError:
             return None
 

@@ -12,10 +12,17 @@ AUTO = "auto"
 class OpenAISettings:
     triton_url: str = "127.0.0.1:8001"
     """Triton's gRPC address."""
+    triton_api_key: str | None = field(default=None, repr=False)
+    triton_ca_certs: str | None = None
+    triton_server_name: str | None = None
     metrics_url: str | None = None
     host: str = "127.0.0.1"
     port: int = 9000
     api_key: str | None = field(default=None, repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    shutdown_delay_seconds: int = 0
     reasoning_end: str | None = None
     """The text that closes the model's reasoning: every chat request's trigger, or `AUTO`."""
     chat_template: str | None = field(default=None, repr=False)

@@ -17,6 +17,7 @@ from beamwright.launch import readiness
 from beamwright.launch.addresses import Addresses
 from beamwright.launch.service import Service
 from beamwright.launch.tritonserver import TritonServer
+from beamwright.launch.variables import without_flags
 from beamwright.launch.workspace import Workspace, python_module
 
 CANCEL_SECONDS = 5
@@ -63,7 +64,9 @@ class Supervisor:
         if process.returncode:
             raise ConfigError(refusal.strip() or "The download failed.")
 
-    def start_triton(self, repository: Path, environment: Mapping[str, str]) -> None:
+    def start_triton(
+        self, repository: Path, flags: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
         addresses, self._repository = self._addresses, repository
         spawn = partial(
             self._tritonserver.start,
@@ -74,6 +77,7 @@ class Supervisor:
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={self._drain_seconds + CANCEL_SECONDS}",
                 *(readiness.watch_repository(repository) if self._delay_seconds else ()),
+                *flags,
             ],
             environment=environment,
             output=subprocess.PIPE,
@@ -88,13 +92,19 @@ class Supervisor:
         )
         self._services.append(service)
 
-    def start_openai(self, port: int, flags: Sequence[str], environment: Mapping[str, str]) -> None:
-        host = self._addresses.local_host
+    def start_openai(
+        self,
+        port: int,
+        flags: Sequence[str],
+        environment: Mapping[str, str],
+        keys: Mapping[str, str],
+    ) -> None:
+        environment = {**os.environ, **environment, "no_grpc_proxy": self._addresses.local_host}
         command = python_module(
             "beamwright.cli",
             "openai",
-            f"--triton={host}:{self._addresses.grpc_port}",
-            f"--triton-metrics={host}:{self._addresses.metrics_port}",
+            f"--triton={self._addresses.local_grpc}",
+            f"--triton-metrics={self._addresses.local(self._addresses.metrics_port)}",
             f"--host={self._addresses.host}",
             f"--port={port}",
             *flags,
@@ -102,7 +112,7 @@ class Supervisor:
         spawn = partial(
             Workspace.start,
             command=command,
-            env={**os.environ, **environment, "no_grpc_proxy": host},
+            env={**without_flags(environment), **keys},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )

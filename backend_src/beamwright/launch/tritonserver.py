@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from beamwright.errors import ConfigError
-from beamwright.launch.addresses import Addresses
+from beamwright.launch.addresses import Addresses, bracketed
 from beamwright.launch.workspace import Workspace
 
 STUB_NAME = "triton_python_backend_stub"
@@ -52,11 +52,15 @@ class TritonServer:
     ) -> subprocess.Popen[str]:
         """`workspace` gets the processes and shared memory, if not the one that has the files."""
         workspace = workspace or self._workspace
+        # The notation of libevhtp, which is Triton's HTTP server.
+        http_host = f"ipv6:{addresses.host}" if ":" in addresses.host else addresses.host
         command = [
             *self._command,
             f"--model-repository={repository}",
             f"--backend-config=python,shm-region-prefix-name={workspace.folder.name}-",
-            *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
+            f"--http-address={http_host}",
+            f"--grpc-address={bracketed(addresses.host)}",
+            f"--metrics-address={http_host}",
             f"--http-port={addresses.http_port}",
             f"--grpc-port={addresses.grpc_port}",
             f"--metrics-port={addresses.metrics_port}",

@@ -18,7 +18,7 @@ GENERATION = "generation"
 ROUTER = "disaggregated_serving_bls"
 
 _SPECULATION: dict[str, Any] = {"num_draft_tokens": 0, "draft_model": None}
-_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
+_ADDRESS = re.compile(r"(https://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +73,9 @@ def disaggregated_models(
 def _check_address(url: str) -> None:
     match = _ADDRESS.fullmatch(url)
     if match is None or not 0 < int(match["port"]) < 2**16:
-        raise ConfigError(f"generation_url is {url!r}, but must be a gRPC address: HOST:PORT.")
+        raise ConfigError(
+            f"generation_url is {url!r}, but must be a gRPC address: [https://]HOST:PORT."
+        )
 
 
 def _check_remote(config: EngineConfig, url: str) -> None:

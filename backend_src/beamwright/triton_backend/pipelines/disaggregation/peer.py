@@ -1,6 +1,7 @@
 """The core of another Triton server, reached through the client's gRPC transport."""
 
 import asyncio
+import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
@@ -8,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from beamwright.errors import BeamwrightError, EngineStoppedError, InvalidRequestError
+from beamwright.errors import BeamwrightError, ConfigError, EngineStoppedError, InvalidRequestError
 from beamwright.triton_backend.wire.return_path import CalleeError
 from beamwright_client import ClientError
 from beamwright_client.grpc_transport import GrpcTransport
 from beamwright_client.loop_thread import LoopThread
-from beamwright_client.transport import Tensors
+from beamwright_client.transport import TLS_SCHEME, Access, Tensors
 
 MAX_REQUEST_BYTES = 2**31 - 2**20
 """Protobuf's limit, less room for names and shapes."""
@@ -32,6 +33,7 @@ class Peer:
 
     def __init__(self, url: str, model: str, timeout_seconds: float) -> None:
         self._url, self._model, self._timeout_seconds = url, model, timeout_seconds
+        self._access = _access_to(url)
         self._open: set[str] = set()
         self._stops: dict[str, asyncio.Task[str | None]] = {}
         self._reads: set[asyncio.Timeout] = set()
@@ -83,7 +85,8 @@ class Peer:
 
     async def _connect(self) -> None:
         # With the scheme given, a host called "unix" or "xds" is still a host.
-        self._transport = GrpcTransport(f"dns:///{self._url}", _CHANNEL_OPTIONS)
+        target = f"dns:///{self._url.removeprefix(TLS_SCHEME)}"
+        self._transport = GrpcTransport(target, _CHANNEL_OPTIONS, self._access)
         self._watcher = asyncio.create_task(self._watch())
 
     async def _disconnect(self) -> None:
@@ -136,3 +139,16 @@ class Peer:
 
     def _unavailable(self, cause: str) -> BeamwrightError:
         return EngineStoppedError(f"The generation server at {self._url} is unavailable: {cause}")
+
+
+def _access_to(url: str) -> Access:
+    """From the environment, since any client can read a model's config."""
+    uses_tls = url.startswith(TLS_SCHEME)
+    try:
+        return Access(
+            api_key=os.environ.get("BEAMWRIGHT_TRITON_API_KEY"),
+            uses_tls=uses_tls,
+            ca_certs=os.environ.get("BEAMWRIGHT_SSL_CA_CERTS") if uses_tls else None,
+        )
+    except ClientError as error:
+        raise ConfigError(str(error)) from None
