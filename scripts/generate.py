@@ -43,6 +43,20 @@ string may name whole special tokens among its text, as in `<|im_start|>user`.
 A `[2, -1]` list holds all its tokens in row 0, and in row 1 the offset at which each sequence
 ends, padded with -1: (5, 7) and (9) are `[[5, 7, 9], [2, 3, -1]]`. `LLM.generate` takes
 `[[5, 7], [9]]` instead.
+
+## Fields that exclude each other
+
+Any two fields work together, except these. Neutral values, such as an `end_id` of -1, are accepted.
+
+- `beam_width` or `beam_width_array` with `temperature`, `top_k`, `top_p`, `min_p`, `top_p_decay`,
+  `num_draft_tokens` or `draft_input_ids`: beams neither sample nor take drafts.
+- `draft_input_ids` with `num_return_sequences`, `num_draft_tokens` or `logits_processors`: one step
+  checks one sequence's draft.
+- `complete_guide` with `stop_words`, `stop_words_list`, `draft_input_ids`, `no_repeat_ngram_size`
+  or `keep_special_tokens`: they could keep the answer from closing.
+- `ignore_eos` with `end_id`: both set the end tokens.
+- `guidance_start_token_id` with `guidance_start_text`: a request has one trigger.
+- `lora_name` with `lora_task_id`: a request has one adapter.
 """
 _OUTPUTS = """\
 ## Outputs

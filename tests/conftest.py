@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.server import running_server
 
-# Read when torch loads. Its idle threads would spin on the cores that other processes need.
+# Read when torch loads. The cores are the test processes', so a second thread mostly waits.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _SMALL_CACHE = "--kv-cache-tokens=16384"
@@ -74,6 +75,17 @@ def short_collections():
         for name in _FREEZING:
             patches.setattr(gc, name, lambda: None)
         yield
+
+
+@pytest.fixture
+def two_threads():
+    """For the CPU kernels, which share out their work."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

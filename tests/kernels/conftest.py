@@ -19,7 +19,7 @@ def set_name(request):
 
 
 @pytest.fixture
-def kernels(set_name):
+def kernels(set_name, two_threads):
     torch.manual_seed(0)
     return import_module(f"beamwright.kernels.{set_name}")
 

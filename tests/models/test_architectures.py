@@ -32,7 +32,7 @@ def test_every_architecture_that_skips_the_probe_is_tested_here():
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_paged_logits_equal_transformers(tiny, architecture, kernels):
+def test_paged_logits_equal_transformers(tiny, architecture, kernels, two_threads):
     runner = load_runner(tiny(architecture), kernels=kernels)
     assert isinstance(runner.network, fused.FusedNetwork) == (architecture in FUSED)
     assert_equals_oracle(runner, load_oracle(tiny(architecture)))

@@ -21,7 +21,7 @@ def tokens_for(model):
 
 
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_bfloat16_is_as_close_to_float32_as_in_transformers(model):
+def test_bfloat16_is_as_close_to_float32_as_in_transformers(model, two_threads):
     tokens = tokens_for(model)
     exact = oracle_logits(load_oracle(model), tokens)
     theirs = oracle_logits(load_oracle(model, torch.bfloat16), tokens)

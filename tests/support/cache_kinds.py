@@ -20,8 +20,9 @@ KINDS = {
     ),
     "fallback": ("gpt_neo", {}),
 }
-SOME_KINDS = [extended(k) if k in ("chunked", "sparse", "shared", "state") else k for k in KINDS]
-"""Each of those four is a variant of another."""
+MAIN_KINDS = ("window", "latent", "hybrid", "long_rope", "fallback")
+"""Each of the others is a variant of one of these."""
+SOME_KINDS = [kind if kind in MAIN_KINDS else extended(kind) for kind in KINDS]
 
 
 def save_model_of_kind(folder, kind, seed=0):
