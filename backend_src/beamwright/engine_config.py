@@ -16,6 +16,7 @@ KV_CACHE_DTYPES = ("auto", "int8")
 KERNEL_CHOICES = ("auto", "reference")
 GENERATION_CONFIG_CHOICES = ("none", "auto")
 CATALOG_SCORES = ("exact", "renormalized")
+MAX_TENSOR_PARALLEL_SIZE = 64
 BLOCK_SIZE = 16
 """Tokens in one block of the KV cache."""
 WIDE_BEAM_WIDTH = 16
@@ -42,6 +43,10 @@ class EngineConfig:
     cuda_graphs: bool = True
     engines_per_device: int = 1
     """Engines that share the device. Each takes that share of its threads and free memory."""
+    tensor_parallel_size: int = 1
+    """Processes that hold the model between them: on `device` and the GPUs after it, or a CPU."""
+    step_timeout_seconds: int = 300
+    """A step or a rank that hangs for this long stops the engine. 0 waits for ever."""
 
     max_batch_size: int = 256
     """Sequences in one step. Each beam counts as one."""
@@ -83,11 +88,9 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise ConfigError(f"{name} is {value!r}, but must be an integer from {least} up.")
-        if self.num_draft_tokens > MAX_DRAFT_TOKENS:
-            raise ConfigError(
-                f"num_draft_tokens is {self.num_draft_tokens}, "
-                f"but must be at most {MAX_DRAFT_TOKENS}."
-            )
+        for name, most in _MOST_VALUES.items():
+            if (value := getattr(self, name)) > most:
+                raise ConfigError(f"{name} is {value}, but must be at most {most}.")
         self._require_within("max_beam_width", "max_batch_size", "each beam takes a batch place")
         self._require_within("max_batch_size", "max_num_tokens", "each sequence takes a token")
 
@@ -109,6 +112,8 @@ _CHOICES = {
 }
 _LEAST_VALUES = {
     "engines_per_device": 1,
+    "tensor_parallel_size": 1,
+    "step_timeout_seconds": 0,
     "max_batch_size": 1,
     "max_num_tokens": 1,
     "max_seq_len": 2,
@@ -118,4 +123,9 @@ _LEAST_VALUES = {
     "stream_interval_ms": 0,
     "num_draft_tokens": 0,
     "lora_cache_bytes": 0,
+}
+_MOST_VALUES = {
+    "num_draft_tokens": MAX_DRAFT_TOKENS,
+    "tensor_parallel_size": MAX_TENSOR_PARALLEL_SIZE,
+    "step_timeout_seconds": 24 * 3600,
 }

@@ -10,6 +10,7 @@ import traceback
 import warnings
 from collections import Counter, defaultdict
 from contextlib import redirect_stdout
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -38,7 +39,7 @@ _SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 _EQUAL = ("fused", "paged", "fallback")
 
 
-def judge(architecture: str, is_verbose: bool) -> Verdict:
+def judge(architecture: str, is_verbose: bool, ranks: int) -> Verdict:
     for reason, members in _OUT_OF_SCOPE.items():
         if architecture in members:
             return Verdict("not a text model", reason)
@@ -57,7 +58,7 @@ def judge(architecture: str, is_verbose: bool) -> Verdict:
                 raise ValueError(f"it still has {count:,} weights")
             expected = run_transformers(save_random_model(folder, config))
             failure = "wrong"
-            return compare(folder, expected)
+            return compare(folder, expected, ranks)
         except Exception as error:
             if is_verbose:
                 traceback.print_exc(limit=-3)
@@ -88,7 +89,8 @@ def summary(verdicts: dict[str, Verdict]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.architectures", description=__doc__)
     parser.add_argument("names", nargs="*", help="only these model types or config.json files")
-    names = parser.parse_args().names
+    parser.add_argument("--ranks", type=int, default=1, help="with several, no page is written")
+    names, ranks = attrgetter("names", "ranks")(parser.parse_args())
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
@@ -97,10 +99,10 @@ def main() -> None:
         {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_SEQ2SEQ, *_VISION_LANGUAGE}
     ):
         with redirect_stdout(io.StringIO()):
-            verdicts[name] = judge(name, is_verbose=0 < len(names) < 20)
+            verdicts[name] = judge(name, is_verbose=0 < len(names) < 20, ranks=ranks)
         print(name, *verdicts[name], flush=True)
     print(summary(verdicts))
-    if not names:
+    if not names and ranks == 1:
         section = f"{summary(verdicts)}\n\n{table(verdicts)}\n"
         PAGE.write_text(_SECTION.sub(lambda _: section, PAGE.read_text()))
     sys.exit(any(verdict.path == "wrong" for verdict in verdicts.values()))

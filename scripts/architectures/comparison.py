@@ -1,14 +1,15 @@
 """One checkpoint through the engine, beside transformers' `generate`."""
 
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import AutoConfig, GenerationConfig
 
-from beamwright import LLM
 from beamwright.errors import ConfigError
 from beamwright.models.support import auto_class_for, one_line
+from tests.support.ranks import sharded_llm
 from tests.support.tokenizers import VOCAB_SIZE
 
 PROMPT_LENGTHS, NEW_TOKENS, BEAMS = (53, 5, 20), 8, 3
@@ -62,12 +63,12 @@ def run_transformers(folder: str) -> Expected:
     return Expected(prompts, greedy, beams)
 
 
-def compare(folder: str, expected: Expected) -> Verdict:
-    try:
-        llm = LLM(folder, **_ENGINE, **_STEP)
-    except ConfigError as error:
-        return Verdict("refused", one_line(error).partition(": ")[2])
-    with llm:
+def compare(folder: str, expected: Expected, ranks: int = 1) -> Verdict:
+    with ExitStack() as stack:
+        try:
+            llm = stack.enter_context(sharded_llm(folder, ranks, **_ENGINE, **_STEP))
+        except ConfigError as error:
+            return Verdict("refused", one_line(error).partition(": ")[2])
         model = llm.engine.control(lambda batch: batch.runner.model).result()
         fields = {"max_tokens": NEW_TOKENS, "end_id": -1, "exclude_input_in_output": True}
         outputs = llm.generate(

@@ -86,7 +86,7 @@ def step_seconds(llm: LLM, prompts: Sequence[list[int]], steps: int, **fields: A
 
 
 def _random_model(
-    engine: Any, config: Any, device: torch.device, dtype: torch.dtype, is_draft: bool
+    engine: Any, config: Any, device: torch.device, dtype: torch.dtype, *_: Any
 ) -> LoadedModel:
     """Made on the device, since a checkpoint of this size would take minutes to write and read."""
     with device:

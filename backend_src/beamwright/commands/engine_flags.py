@@ -36,6 +36,9 @@ _COUNTS = {
     "num_draft_tokens": "speculation for requests that do not say (default: %(default)s, off)",
     "lora_cache_bytes": "room for adapters sent as tensors (default: %(default)s)",
     "engines_per_device": "engines that share the threads and memory (default: %(default)s)",
+    "tensor_parallel_size": "GPUs, or CPU processes, that hold the model (default: %(default)s)",
+    "step_timeout_seconds": "a step that hangs this long stops the engine; 0 never does "
+    "(default: %(default)s)",
 }
 _SWITCHES = {
     "--trust-remote-code": ("trust_remote_code", "run Python code that comes with the model"),

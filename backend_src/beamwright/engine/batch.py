@@ -21,6 +21,7 @@ from beamwright.scheduling.scheduler import Scheduler
 from beamwright.scheduling.step import Step
 from beamwright.text.tokenizer import load_tokenizer_for
 from beamwright.text.transcript import Transcript
+from beamwright.worker.ranks.leader import Leader
 from beamwright.worker.worker import Worker
 
 GAP_SECONDS_PER_STREAM = 0.008
@@ -36,7 +37,7 @@ class Batch:
     def __init__(self, config: EngineConfig, on_end: Callable[[ActiveRequest], None]) -> None:
         self._config, self._on_end, self.tokenizer = config, on_end, load_tokenizer_for(config)
         self.tokenizer.text_of([0])  # Builds its table now, and not in a request's step.
-        self.worker = Worker(config)
+        self.worker = Leader(config) if config.tensor_parallel_size > 1 else Worker(config)
         self.runner = runner = self.worker.runner
         sizes = config.max_batch_size, runner.max_num_tokens, runner.max_seq_len
         self.scheduler = Scheduler(runner.spec, *sizes)

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import ClassVar, TypeVar
 
@@ -18,6 +19,7 @@ from beamwright.engine.active_request import ActiveRequest, Deliver
 from beamwright.engine.admission import Admission
 from beamwright.engine.batch import Batch
 from beamwright.engine.loop import Control, EngineLoop, Message
+from beamwright.engine.watchdog import Watchdog
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import BeamwrightError, EngineStoppedError, OverloadedError
 from beamwright.outputs import EngineStats
@@ -27,6 +29,8 @@ Ticket = weakref.ref[ActiveRequest]
 """Names a request for `Engine.cancel`, without keeping its memory once it has ended."""
 
 ResultT = TypeVar("ResultT")
+
+_JOIN_SECONDS = 2
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +47,7 @@ class Engine:
         self._closed_because: str | None = None
         self._maybe_waiting: weakref.WeakSet[ActiveRequest] = weakref.WeakSet()
         self._parts: tuple[EngineLoop, Admission] | None = None
+        self._has_given_up = False
         loaded: Future[None] = Future()
         # Loading runs there too: a second thread's OpenMP team would slow every kernel's wake-up.
         self._thread = threading.Thread(None, self._run, "beamwright-engine", [loaded], daemon=True)
@@ -95,7 +100,7 @@ class Engine:
 
     def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
         def update(batch: Batch) -> None:
-            batch.runner.model.weights.update(state_dict)
+            batch.worker.update_weights(state_dict)
             batch.scheduler.forget_prefixes()
 
         self.control(update).result()
@@ -109,8 +114,11 @@ class Engine:
         with self._lock:
             self._closed_because = self._closed_because or "The engine has shut down."
             self._inbox.put(lambda loop: loop.shut_down(deadline))
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        # A thread that hangs would never end.
+        while threading.current_thread() is not self._thread and self._thread.is_alive():
+            self._thread.join(_JOIN_SECONDS)
+            if self._has_given_up:
+                break
 
     def _check_open(self) -> Admission:
         if (parts := self._parts) is None or self._closed_because:
@@ -148,24 +156,42 @@ class Engine:
             gc.freeze()
 
     def _serve(self, loaded: Future[None]) -> None:
-        loop = EngineLoop(self.config, self._inbox)
+        loop, is_clean = EngineLoop(self.config, self._inbox), False
+        try:
+            self._run_loop(loop, loaded)
+            is_clean = not self._has_given_up
+        finally:
+            loop.batch.worker.close(is_clean)
+
+    def _run_loop(self, loop: EngineLoop, loaded: Future[None]) -> None:
         admission = Admission(self.config, loop.batch.runner, loop.batch.tokenizer)
         self.tokenizer = loop.batch.tokenizer
         self.limits, self.defaults = admission.limits, admission.defaults
         self._parts, self._stats = (loop, admission), loop.batch.stats(0)
         self._serving.add(self)
         self._collect_garbage()
+        watchdog = Watchdog(loop, self.config.step_timeout_seconds, partial(self._give_up, loop))
         loaded.set_result(None)
         try:
             with torch.inference_mode():
-                while not loop.is_done:
+                while not (loop.is_done or self._has_given_up):
                     loop.turn()
         except BaseException as error:
-            with self._lock:
-                self._closed_because = f"The engine has stopped: {type(error).__name__}: {error}"
-            self._parts = None
-            loop.abandon(self._closed_because)
+            self._give_up(loop, loop.batch.worker.fault or f"{type(error).__name__}: {error}")
             raise
         finally:
+            watchdog.end()
             self._parts, self._stats = None, loop.batch.stats(0)
             admission.guides.close()
+
+    def _give_up(self, loop: EngineLoop, cause: str) -> None:
+        """From the engine's thread, or from the watchdog's while that one may be stuck."""
+        with self._lock:
+            if self._has_given_up:
+                return
+            self._has_given_up, self._closed_because = True, f"The engine has stopped: {cause}"
+        logger.error(self._closed_because)
+        loop.abandon(self._closed_because)
+        loop.batch.worker.close(is_clean=False)
+        self._parts = None
+        self._inbox.put(lambda _: None)  # An idle thread wakes, and ends.

@@ -4,9 +4,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -35,6 +36,9 @@ class EngineLoop:
         self._line: deque[ActiveRequest | Control] = deque()
         self._compiling: set[ActiveRequest] = set()
         self._next_deadline = self._shutdown_deadline = float("inf")
+        self.running_step: int | None = None
+        """Names the step that the thread is in, for the watchdog."""
+        self._step_numbers = count()
 
     @property
     def is_done(self) -> bool:
@@ -51,7 +55,9 @@ class EngineLoop:
             self._enforce_deadlines()
         self._advance_line()
         if self.batch.has_work:
+            self.running_step = next(self._step_numbers)
             self.batch.step()
+            self.running_step = None
             self._advance_line()
 
     def end(self, request: ActiveRequest, error: BeamwrightError | None = None) -> None:
@@ -66,13 +72,20 @@ class EngineLoop:
         self._next_deadline = min(deadline, self._next_deadline)
 
     def abandon(self, reason: str) -> None:
-        """Answers everything still open with an error. Nothing more may be sent."""
-        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        """Answers everything still open with an error. Nothing more may be sent.
+
+        The watchdog calls it too, when the engine's thread cannot.
+        """
+        unread = []
+        with suppress(Empty):
+            while True:
+                unread.append(self._inbox.get_nowait())
         for item in (*self.open, *self._line, *unread):
             if isinstance(item, ActiveRequest):
                 item.send(EngineStoppedError(reason))
             elif isinstance(item, Control):
-                item.result.set_exception(EngineStoppedError(reason))
+                with suppress(InvalidStateError):
+                    item.result.set_exception(EngineStoppedError(reason))
 
     def _handle(self, message: Message) -> None:
         if not isinstance(message, ActiveRequest | Control):

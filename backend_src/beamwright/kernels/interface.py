@@ -275,7 +275,10 @@ class ModelKernels(Protocol):
         """`[groups, out, in]` in the set's own layout. The result may be the same tensor."""
 
     def grouped_product(self, inputs: Tensor, packed: Any, starts: Tensor, out: int) -> Tensor:
-        """Multiplies rows `starts[g]` up to `starts[g + 1]` (int32) by the weight of group g."""
+        """Multiplies rows `starts[g]` up to `starts[g + 1]` (int32) by the weight of group g.
+
+        The outputs of rows past the last group may hold anything.
+        """
 
     def prepare_linear(
         self, weight: Tensor | Quantized, bias: Tensor | None, dtype: torch.dtype | None = None

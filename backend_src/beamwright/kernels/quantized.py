@@ -1,5 +1,6 @@
 """The layouts that every quantized format is read into, and their plain torch arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -17,6 +18,7 @@ OWN_GROUP = 32
 """The group that `quantize` makes, as ggml's plain types do."""
 FACTORS = ("scales", "zeros", "offsets", "scale_units", "offset_units")
 
+_UNITS = {"scales": "scale_units", "offsets": "offset_units", "zeros": ""}
 _CHUNK = 2**18
 """Weights handled at a time, so that their float32 copies stay in the processor's cache."""
 _TRIES = 6
@@ -99,6 +101,25 @@ class Quantized:
     def rows(self, which: Tensor | slice) -> "Quantized":
         """Of a matrix."""
         return self.map(lambda plane: plane[which])
+
+    def columns(self, start: int, stop: int) -> "Quantized | None":
+        """The same weights, in smaller groups if need be. None if no kernel takes those."""
+        if self.order is not None:
+            raise ValueError("its g_idx reorders inputs, which its config does not say.")
+        if (group := math.gcd(self.group, start, stop)) % LEAST_GROUP:
+            return None
+        firsts, bits = torch.arange(start, stop, group, device=self.device), BITS[self.kind]
+        planes: dict[str, Any] = {"codes": self.codes[..., start * bits // 8 : stop * bits // 8]}
+        for name, units_name in _UNITS.items():
+            if (plane := getattr(self, name)) is not None:
+                planes[name] = plane[..., firsts // self.group]
+            if (units := getattr(self, units_name, None)) is None:
+                continue
+            if start % UNIT_SPAN:
+                planes[name] = planes[name] * units[..., firsts // UNIT_SPAN].float()
+            else:
+                planes[units_name] = units[..., start // UNIT_SPAN : -(-stop // UNIT_SPAN)]
+        return Quantized(self.kind, group=group, **planes)
 
     def _exact(self) -> Tensor:
         weight, width = self._values(), self.shape[-1]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from beamwright.engine_config import BLOCK_SIZE
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.kernels.int8_cache import read_entries
 from beamwright.kernels.interface import ModelKernels
 from beamwright.models.caches.paged import Entries
@@ -28,8 +29,9 @@ class LayerCalls:
         step: StepInputs,
         attention: Iterable[Entries] = (),
         states: Iterable[Tensor] = (),
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.kernels, self.step = kernels, step
+        self.kernels, self.step, self._ranks = kernels, step, ranks
         self._attention, self._states = deque(attention), deque(states)
 
     @contextmanager
@@ -56,8 +58,19 @@ class LayerCalls:
         value: Tensor | None,
         sinks: Tensor | None = None,
         slopes: Tensor | None = None,
+        has_own_heads: bool = False,
         **traits: Any,
     ) -> Tensor:
+        """Given every head, a rank still attends with and caches only its share."""
+        ranks, heads = self._ranks, query.shape[1]
+        if not (has_own_heads or ranks.size == 1 or heads % ranks.size) and ranks.can_share(
+            key.shape[1]
+        ):
+            own, own_keys = ranks.share(heads), ranks.share(key.shape[1])
+            value = None if value is None else value[:, own_keys]
+            sinks, slopes = (None if each is None else each[own] for each in (sinks, slopes))
+            shares = query[:, own], key[:, own_keys], value, sinks, slopes
+            return ranks.concatenate(self.attend(*shares, has_own_heads=True, **traits), 1)
         traits.update(has_sinks=sinks is not None, has_slopes=slopes is not None)
         layer, table, keys, values = self.store(key, value, heads=query.shape[1], **traits)
         return self.kernels.paged_attention(

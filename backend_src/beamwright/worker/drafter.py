@@ -44,19 +44,18 @@ class Drafter:
         """For the rows that drew: their drafts, and how many of those are worth checking."""
         table, bounds = self._table, (plan.starts + plan.counts)[: len(wanted)] + 1
         lengths, count = table.lengths[rows, None], int(wanted.max())
-        entries = rows[:, None], lengths + torch.arange(count, device=table.device)
         try:
             if self._model:
                 made = np.clip(self._model.max_seq_len - bounds, 0, wanted)
                 self._decode(self._model, plan.rows[: len(wanted)], bounds, made)
-                drafts, likely = table.tokens[entries], table.upload(made)
+                drafts, likely = table.tokens[table.draft_entries(rows, count)], table.upload(made)
             else:
                 drafts, likely = look_up_drafts(table.tokens[rows, : bounds.max()], lengths, count)
         except Exception:
             # Drafts only save time, and a fault that matters will show in the step itself.
             logger.exception("Drafting failed.")
-            drafts, likely = torch.zeros_like(entries[1]), torch.zeros_like(rows)
-        table.tokens[entries] = drafts = drafts.clamp(max=self._last_token)
+            drafts, likely = rows.new_zeros(len(rows), count), torch.zeros_like(rows)
+        table.put_drafts(rows, drafts := drafts.clamp(max=self._last_token))
         return drafts, likely
 
     def _decode(self, model: ModelRunner, rows: Array, bounds: Array, made: Array) -> None:

@@ -1,7 +1,7 @@
 """`context_phase_params`: a prompt's keys, values and states, on their way to another engine.
 
 The payload covers all of the prompt but its last token. The receiver computes that one as an
-ordinary decoding step, so no sampling state has to travel.
+ordinary decoding step, so no sampling state has to travel. It holds each rank's share in turn.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from torch import Tensor
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.errors import InvalidRequestError
 from beamwright.kernels.int8_cache import scales_of
+from beamwright.models.caches.layout import CacheLayout
 from beamwright.models.caches.paged import entries_in
 from beamwright.scheduling.block_pool import blocks_for
 from beamwright.worker.runner import ModelRunner
@@ -29,14 +30,8 @@ def pack_context(
     for (shape, dtype), own in zip(_shapes(runner, length), raw, strict=True):
         contents.append(torch.empty(shape, dtype=dtype))
         contents[-1].flatten().view(torch.uint8).copy_(torch.from_numpy(own))
-    # Whatever this prompt did not write may hold what an earlier request left there.
-    by_table = contents[0].split(counts)
-    for blocks, used in zip(by_table, layout.used, strict=True):
-        blocks[:, used:] = 0
-    for layer, table, offset in layout.attention if length % BLOCK_SIZE else ():
-        for part in entries_in(by_table[table], layer, table, offset)[2:]:
-            for plane in (part, scales_of(part)) if layer.scale_size and len(part) else (part,):
-                plane[-1:, :, length % BLOCK_SIZE :] = 0
+    for share in contents[0].tensor_split(runner.model.ranks.size):
+        _clear_unwritten(layout, share.split(counts), length)
     return safetensors.torch.save(
         {
             "blocks": contents[0],
@@ -62,11 +57,23 @@ def unpack_context(
     if contents[0].dtype != (dtype := runner.model.layout.dtype):
         raise _refusal(f"holds {contents[0].dtype}, but this engine's dtype is {dtype}")
     if not _same(model, _digest(runner.model.fingerprint().encode())):
-        raise _refusal("comes from another model than this engine's")
+        raise _refusal(
+            "comes from another model than this engine's, or another tensor_parallel_size"
+        )
     fits = [(each.shape, each.dtype) for each in contents] == _shapes(runner, len(prompt) - 1)
     if not fits or not _same(made_for, _digest(cache_salt + prompt.tobytes())):
         raise _refusal("was made for another prompt, adapter or prompt table")
     return contents
+
+
+def _clear_unwritten(layout: CacheLayout, by_table: Sequence[Tensor], length: int) -> None:
+    """It may hold what an earlier request left there."""
+    for blocks, used in zip(by_table, layout.used, strict=True):
+        blocks[:, used:] = 0
+    for layer, table, offset in layout.attention if length % BLOCK_SIZE else ():
+        for part in entries_in(by_table[table], layer, table, offset)[2:]:
+            for plane in (part, scales_of(part)) if layer.scale_size and len(part) else (part,):
+                plane[-1:, :, length % BLOCK_SIZE :] = 0
 
 
 def _blocks_by_table(runner: ModelRunner, length: int) -> list[int]:
@@ -75,8 +82,9 @@ def _blocks_by_table(runner: ModelRunner, length: int) -> list[int]:
 
 def _shapes(runner: ModelRunner, length: int) -> list[tuple[tuple[int, int], torch.dtype]]:
     layout, has_state = runner.model.layout, bool(runner.spec.num_slots and length)
-    blocks = sum(_blocks_by_table(runner, length)), layout.block_size
-    return [(blocks, layout.dtype), ((int(has_state), layout.slot_size), torch.float32)]
+    ranks = runner.model.ranks.size
+    blocks = ranks * sum(_blocks_by_table(runner, length)), layout.block_size
+    return [(blocks, layout.dtype), ((ranks * has_state, layout.slot_size), torch.float32)]
 
 
 def _refusal(fault: str) -> InvalidRequestError:

@@ -33,7 +33,9 @@ def _tokens_to_score(settings: list[RowSettings]) -> np.ndarray | None:
 
 
 class Layout:
-    def __init__(self, plan: StepPlan, table: RowTable, kernels: Kernels, plugins: Mapping) -> None:
+    def __init__(
+        self, plan: StepPlan, table: RowTable, kernels: Kernels, plugins: Mapping, decodes: bool
+    ) -> None:
         self.key, self.num_draws = layout_key(plan), int(plan.num_draws.sum())
         picks = plan.count_places()
         self.entries = np.arange(len(picks)).repeat(picks)
@@ -60,7 +62,7 @@ class Layout:
         self.with_tables: list[tuple] = [each for each in entries if each[2].has_table]
         self.decoder, self.forking, self.searches = None, [], {}
         self.scored_tokens = None if scored else _tokens_to_score(settings[: len(picks)])
-        if not len(rows):
+        if not (decodes and len(rows)):
             return
         by_place = [settings[entry] for entry in self.entries.tolist()]
         places = Places(kernels, table.device, by_place, rows, plugins)

@@ -7,6 +7,7 @@ import torch
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.models.support import EncoderLimits
 from beamwright.worker.capacity import Memory, plan_capacity, row_table_bytes
 from beamwright.worker.card_sharing import CardTurn
@@ -18,27 +19,37 @@ from beamwright.worker.startup.peak_memory import measure_peak_memory
 from beamwright.worker.startup.warm_up import warm_up
 
 
-def load_runners(config: EngineConfig) -> tuple[ModelRunner, ModelRunner | None]:
-    """The served model and the draft model, warmed up, with the same number of blocks."""
+def load_runners(
+    config: EngineConfig, ranks: Ranks = ALONE
+) -> tuple[ModelRunner, ModelRunner | None]:
+    """The served model and the draft model, warmed up, with the same number of blocks.
+
+    The first rank holds the whole draft model.
+    """
     device = choose_device(config.device)
     load = _load_on_cpu if device.type == "cpu" else _load_on_gpu
-    served, *draft = load(config, device)
+    served, *draft = load(config, device, ranks)
     return served, draft[0] if draft else None
 
 
-def _load_on_cpu(config: EngineConfig, device: torch.device) -> list[ModelRunner]:
-    if config.engines_per_device > 1:
-        share_threads(config.engines_per_device)
-    models = _prepare(config, device)
+def _load_on_cpu(config: EngineConfig, device: torch.device, ranks: Ranks) -> list[ModelRunner]:
+    if (sharers := config.engines_per_device * ranks.neighbours) > 1:
+        share_threads(sharers)
+    models = _prepare(config, device, ranks)
     free = free_bytes(device)
-    return _start(config, models, Memory(free=free, share=free // config.engines_per_device))
+    return _start(config, models, Memory(free=free, share=free // sharers))
 
 
-def _load_on_gpu(config: EngineConfig, device: torch.device) -> list[ModelRunner]:
+def _load_on_gpu(config: EngineConfig, device: torch.device, ranks: Ranks) -> list[ModelRunner]:
     if config.kernels == "auto":
         require_kernel_support(device)
+    # The first rank's turn comes first, or two engines could each wait for a card the other has.
+    if ranks.rank:
+        ranks.wait_for_all(device)
     with CardTurn(device, config.engines_per_device) as turn:
-        models = _prepare(config, device)
+        if not ranks.rank:
+            ranks.wait_for_all(device)
+        models = _prepare(config, device, ranks)
         # Weights that were replaced while loading must not count as used.
         gc.collect()
         peak = measure_peak_memory(config, models)
@@ -50,9 +61,9 @@ def _load_on_gpu(config: EngineConfig, device: torch.device) -> list[ModelRunner
     return runners
 
 
-def _prepare(config: EngineConfig, device: torch.device) -> list[PreparedModel]:
-    models = [served := PreparedModel(config, device)]
-    if config.draft_model:
+def _prepare(config: EngineConfig, device: torch.device, ranks: Ranks) -> list[PreparedModel]:
+    models = [served := PreparedModel(config, device, ranks=ranks)]
+    if config.draft_model and not ranks.rank:
         own = replace(config, model=config.draft_model, revision=None, loras={}, max_seq_len=None)
         models.append(PreparedModel(own, device, served.layout.tables))
         if not _reads_alike(served.encoder, models[1].encoder):
@@ -86,6 +97,10 @@ def _start(config: EngineConfig, models: list[PreparedModel], memory: Memory) ->
         slot_bytes=sum(model.slot_bytes for model in models),
         longest_source=models[0].encoder.longest if models[0].encoder else 0,
     )
+    sizes = [capacity.spec.num_blocks, capacity.spec.num_slots, capacity.max_seq_len]
+    blocks, slots, longest = models[0].ranks.least(sizes, models[0].device)
+    spec = replace(capacity.spec, num_blocks=blocks, num_slots=slots)
+    capacity = replace(capacity, spec=spec, max_seq_len=longest)
     runners = [ModelRunner(model, capacity.for_length(model.longest)) for model in models]
     for runner in runners:
         warm_up(runner)

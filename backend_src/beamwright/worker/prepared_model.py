@@ -11,6 +11,7 @@ import torch
 
 from beamwright.engine_config import EngineConfig
 from beamwright.kernels import load_kernels
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.kernels.int8_cache import SCALE_TYPE
 from beamwright.models.caches import Cache
 from beamwright.models.caches.layers import Layers
@@ -36,6 +37,7 @@ from beamwright.models.support import (
 from beamwright.models.weights.loading import LoadedModel, load_model
 from beamwright.models.weights.quantized_tensor import has_quantized_weights
 from beamwright.models.weights.registry import Weights
+from beamwright.models.weights.sharding.shard import shard_of
 from beamwright.scheduling.cache_spec import Reach
 from beamwright.worker.capacity import check_length
 from beamwright.worker.hardware import choose_dtype
@@ -50,10 +52,14 @@ _logger = logging.getLogger(__name__)
 
 class PreparedModel:
     def __init__(
-        self, config: EngineConfig, device: torch.device, tables: Sequence[Reach] = ()
+        self,
+        config: EngineConfig,
+        device: torch.device,
+        tables: Sequence[Reach] = (),
+        ranks: Ranks = ALONE,
     ) -> None:
         """A draft model is given the served model's `tables`."""
-        self.config, self.device, self._given_tables = config, device, tables
+        self.config, self.device, self._given_tables, self.ranks = config, device, tables, ranks
         model_config = read_supported_config(
             config.model, config.trust_remote_code, config.revision
         )
@@ -66,16 +72,20 @@ class PreparedModel:
         self.dtype = choose_dtype(config.dtype, self.device, model_config)
         self.kernels = load_kernels(self.device, config.kernels)
         self.has_gpu_kernels = self.device.type == "cuda" and config.kernels == "auto"
-        loaded = load_model(config, model_config, self.device, self.dtype, is_draft=bool(tables))
+        loaded = load_model(config, model_config, self.device, self.dtype, bool(tables), ranks)
         self._module: Any = loaded.module
         self.path: Literal["fused", "paged", "fallback"] = "paged"
         self.obstacle: str | None = None
         """Why it takes the fallback."""
         with failures_as(f"Cannot serve {config.model} ({model_config.model_type})"):
-            self.vocab_size, self.hidden_size = self._module.get_input_embeddings().weight.shape
-            self.input_vocab_size = self.vocab_size
+            embedding = self._module.get_input_embeddings()
+            (rows, self.hidden_size), shard = embedding.weight.shape, shard_of(embedding)
+            self.input_vocab_size = self.vocab_size = shard.cut.length if shard else rows
+            del embedding  # Its weights may be replaced, and must then be freed.
             self._prepare(loaded)
-        self.adapters = AdapterStore(config, loaded, self.weights.parts, self.device)
+        # The other ranks get their adapters from the first.
+        own = replace(config, loras={}) if ranks.rank else config
+        self.adapters = AdapterStore(own, loaded, self.weights.parts, self.device)
 
     @without_warnings()
     def _prepare(self, loaded: LoadedModel) -> None:
@@ -112,9 +122,11 @@ class PreparedModel:
         try:
             if self.encoder:
                 self.vocab_size = len(self._module.get_output_embeddings().weight)
-                layers = layers_of(stacks_of(self._module))
+                layers = layers_of(stacks_of(self._module), self.ranks)
             else:
-                layers, self.vocab_size = survey_layers(self._module, self.vocab_size, step)
+                layers, self.vocab_size = survey_layers(
+                    self._module, self.vocab_size, step, self.ranks
+                )
         except Exception as error:
             self.obstacle = one_line(error)
         self._lay_out(layers)
@@ -154,7 +166,7 @@ class PreparedModel:
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             dtype=self.dtype,
-            gated_width=self._module.config.get_text_config().intermediate_size
+            gated_width=self._module.config.get_text_config().intermediate_size // self.ranks.size
             if self.path == "fused"
             else None,
         )
@@ -169,12 +181,12 @@ class PreparedModel:
         if self.path == "fallback":
             return FallbackNetwork(self._module, self.vocab_size, self._mode)
         if self.encoder:
-            return EncoderDecoderNetwork(stacks_of(self._module), self.kernels)
+            return EncoderDecoderNetwork(stacks_of(self._module), self.kernels, self.ranks)
         parts = self._module, self.kernels, self.vocab_size
         return (
             fused.FusedNetwork(*parts, max_seq_len)
             if self.path == "fused"
-            else PagedNetwork(*parts)
+            else PagedNetwork(*parts, self.ranks)
         )
 
     def fingerprint(self) -> str:

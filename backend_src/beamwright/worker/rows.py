@@ -89,6 +89,12 @@ class RowTable:
         granted = self.upload(grants)
         self.blocks[:, granted[0], granted[1]] = granted[2:].int()
 
+    def put_drafts(self, rows: Tensor, drafts: Tensor) -> None:
+        self.tokens[self.draft_entries(rows, drafts.shape[1])] = drafts
+
+    def draft_entries(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return rows[:, None], self.lengths[rows, None] + torch.arange(count, device=self.device)
+
     def fork(
         self, rows: Tensor, children: Children, span: slice, traces_ancestors: bool
     ) -> tuple[Tensor | None, Tensor | None]:

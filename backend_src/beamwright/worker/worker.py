@@ -1,6 +1,7 @@
 """Takes plans and gives results. It advances its rows itself, so that the host can plan ahead."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from beamwright.decoding.batch import Contexts
 from beamwright.decoding.observations import score_prompt
 from beamwright.engine_config import BLOCK_SIZE, EngineConfig
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.kernels.transfers import Download
 from beamwright.scheduling.plan import Children, Join, Masks, RowSettings, StepPlan, StepResult
 from beamwright.worker.drafter import Drafter
@@ -21,22 +23,61 @@ from beamwright.worker.startup.decoding_warm_up import warm_up_decoding
 from beamwright.worker.startup.user_processors import load_user_processors
 
 
+class Fork(NamedTuple):
+    """As `RowTable.fork` takes them."""
+
+    rows: Tensor
+    children: Children
+    span: slice
+    traces_ancestors: bool
+
+
+class Draws(NamedTuple):
+    entries: Tensor
+    """For each draw: where in the table's tokens `written` goes."""
+    written: Tensor
+    rows: Tensor
+    gains: Tensor
+    """For each of `rows`: how many tokens it moves on."""
+    drafts: Tensor | None = None
+
+
+class Picks(NamedTuple):
+    """What a step chose: all that it takes to move the rows on."""
+
+    forks: list[Fork]
+    draws: Draws | None
+
+
 class Worker:
     """Neither `forward` nor `sample` waits for the device. If one raises, the step may be planned
     again, unless `is_intact` has turned false: then the rows are no longer what the host believes.
     """
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, ranks: Ranks = ALONE) -> None:
+        self._ranks = ranks
         self._user_processors = load_user_processors(config.logits_processors)
-        self.runner, draft_runner = load_runners(config)
+        self.runner, draft_runner = load_runners(config, ranks)
         sizes = self.runner.spec, config.max_batch_size, self.runner.max_seq_len
         self.table = RowTable(*sizes, self.runner.device)
         self._caches = [each.cache for each in (self.runner, draft_runner) if each]
         self._draft_runner = draft_runner
         self._drafter = Drafter(draft_runner, self.table, self.runner.vocab_size)
         warm_up_decoding(self.runner.kernels, self.runner.vocab_size, self.runner.device)
+        ranks.wait_for_all(self.runner.device)
         self._layout: Layout | None = None
         self.is_intact = True
+
+    @property
+    def fault(self) -> str | None:
+        """Why no step can run any more, if that was found outside a step. Any thread may ask."""
+        return None
+
+    def close(self, is_clean: bool) -> None:
+        """Ends what it runs besides this thread."""
+
+    def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
+        self.runner.model.weights.update(state_dict)
 
     def forward(self, plan: StepPlan) -> None:
         runner, table = self.runner, self.table
@@ -56,7 +97,8 @@ class Worker:
                     self._encode(self._draft_runner, speculating)
         layout = self._layout
         if layout is None or layout.key != layout_key(plan):
-            layout = self._layout = Layout(plan, table, runner.kernels, self._user_processors)
+            decoding = self._user_processors, not self._ranks.rank
+            layout = self._layout = Layout(plan, table, runner.kernels, *decoding)
         lengths = table.lengths.take(layout.packing.rows)
         starts = lengths - 1
         if layout.has_prompts:
@@ -65,18 +107,22 @@ class Worker:
         step.scored_tokens = layout.scored_tokens
         if layout.with_tables:
             step.given_embeddings = tuple(self._given_embeddings(plan, layout))
-        self._step = plan, layout, lengths, runner.forward(step)
+        logits = runner.forward(step)
+        exports = {
+            row: [self._ranks.concatenate(own, 0) for own in runner.cache.read(blocks, slots)]
+            for row, blocks, slots in plan.exports
+        }
+        self._step = plan, layout, lengths, logits, exports
         self._drafter.follow(plan, starts)
 
     def sample(self, masks: Masks | None) -> Download[StepResult]:
-        plan, layout, lengths, logits = self._step
+        plan, layout, lengths, logits, exports = self._step
         del self._step
-        table, result, written = self.table, StepResult(searches=layout.searches), None
+        table, written = self.table, None
+        result = StepResult(searches=layout.searches, exports=exports)
         if layout.has_prompts:
             self._score_prompts(plan, logits[len(layout.entries) :], result)
             logits = logits[: len(layout.entries)]
-        for row, blocks, slots in plan.exports:
-            result.exports[row] = self.runner.cache.read(blocks, slots)
         if layout.decoder:
             if layout.has_prompts or layout.has_drafts:
                 lengths = lengths.take(layout.device_entries) + layout.offsets
@@ -87,16 +133,27 @@ class Worker:
             beam_scores = table.beam_scores.take(layout.rows) if plan.searches else None
             written = layout.decoder.decode(logits, beam_scores, contexts, result)
         self.is_intact = False
-        if plan.searches:
-            self._advance_searches(plan, layout, result)
-        if written is not None:
-            self._append(layout, lengths, written, result)
-        if plan.next_drafts is not None and plan.next_drafts.any():
-            drafted = self._drafter.draft(plan, layout.drawing_rows, plan.next_drafts)
+        forks = self._choose_forks(plan, layout, result) if plan.searches else []
+        draws = None if written is None else self._settle_draws(layout, lengths, written, result)
+        self.advance(Picks(forks, draws))
+        if draws and plan.next_drafts is not None and plan.next_drafts.any():
+            drafted = self._drafter.draft(plan, draws.rows, plan.next_drafts)
             result.drafts, result.num_likely_drafts = drafted
+            draws = draws._replace(drafts=result.drafts)
+        self.picks = Picks(forks, draws)
         download = Download(result, table.device)
         self.is_intact = True
         return download
+
+    def advance(self, picks: Picks) -> None:
+        """Part of `sample`. A rank that does not sample is given the first rank's picks."""
+        for fork in picks.forks:
+            self._fork(*fork)
+        if draws := picks.draws:
+            self.table.tokens.put_(draws.entries, draws.written)
+            self.table.lengths.put_(draws.rows, draws.gains, accumulate=True)
+            if draws.drafts is not None:
+                self.table.put_drafts(draws.rows, draws.drafts)
 
     def _update_rows(self, plan: StepPlan) -> None:
         self.is_intact, table = False, self.table
@@ -111,7 +168,8 @@ class Worker:
         for grants in plan.grants:
             table.grant(grants)
         for (_, blocks, slots), contents in plan.imports:
-            self.runner.cache.write(blocks, slots, contents)
+            own = [each.tensor_split(self._ranks.size)[self._ranks.rank] for each in contents]
+            self.runner.cache.write(blocks, slots, own)
         for cache in self._caches:
             if plan.block_copies:
                 cache.copy_blocks(table.upload(plan.block_copies))
@@ -154,8 +212,10 @@ class Worker:
             parts = score_prompt(self.runner.kernels, self.table.settings[row], start, own)
             result.prompt_scores[row] = stop, parts
 
-    def _append(self, layout: Layout, lengths: Tensor, written: Tensor, result: StepResult) -> None:
-        """Writes what every draw gave, and moves each row past the drafts that it confirmed."""
+    def _settle_draws(
+        self, layout: Layout, lengths: Tensor, written: Tensor, result: StepResult
+    ) -> Draws:
+        """Every draw is written, and each row moves past the drafts that it confirmed."""
         table, count = self.table, layout.num_draws
         entries, gains = layout.bases + lengths[:count], layout.ones
         if layout.has_drafts:
@@ -165,10 +225,9 @@ class Worker:
             owners = layout.device_entries[:count]
             gains = gains.scatter_reduce(0, owners, reached, "amin", include_self=False)
             result.num_new = gains
-        table.tokens.put_(entries, written)
-        table.lengths.put_(layout.drawing_rows, gains, accumulate=True)
+        return Draws(entries, written, layout.drawing_rows, gains)
 
-    def _advance_searches(self, plan: StepPlan, layout: Layout, result: StepResult) -> None:
+    def _choose_forks(self, plan: StepPlan, layout: Layout, result: StepResult) -> list[Fork]:
         table, entry = self.table, len(plan.num_draws)
         for search in plan.searches:
             column, offset = divmod(int(plan.starts[entry]), BLOCK_SIZE)
@@ -179,9 +238,10 @@ class Worker:
                 result.beam_blocks[int(plan.rows[entry])] = table.blocks[:, rows, :column]
             entry += search.num_beams
         longest = int((plan.starts + plan.counts)[len(plan.num_draws) : entry].max())
-        for index, ranking, rows, start, traces_ancestors in layout.forking:
-            children = ranking.select(result.candidates[index])
-            self._fork(rows, children, slice(start, longest), traces_ancestors)
+        return [
+            Fork(rows, ranking.select(result.candidates[index]), slice(start, longest), traces)
+            for index, ranking, rows, start, traces in layout.forking
+        ]
 
     def _fork_as_told(self, row: int, chosen: Children, length: int) -> None:
         table, rows = self.table, self.table.fellows[row]

@@ -177,7 +177,8 @@ def grouped_product(inputs: Tensor, packed: Tensor | Quantized, starts: Tensor, 
             return rows.new_empty(0, out)
         return quantized_product(rows, packed.map(itemgetter(group)), None, rows.dtype)
 
-    return torch.cat([product(*each) for each in enumerate(inputs.split(starts.diff().tolist()))])
+    *groups, rest = inputs.tensor_split(starts[1:].tolist())
+    return torch.cat([*map(product, range(len(groups)), groups), rest.new_zeros(len(rest), out)])
 
 
 def prepare_linear(

@@ -31,4 +31,4 @@ def route(calls: LayerCalls, stock: Any, mixture: Any, hidden: Tensor) -> tuple[
     scores, logits = mixture.router(hidden)
     choices = logits.topk(mixture.top_k).indices
     scaled = hidden[:, None] * scores.gather(1, choices)[..., None]
-    return mixture.shared_expert(hidden) + experts.run(scaled, choices).sum(1), logits
+    return mixture.shared_expert(hidden) + experts.mix(scaled, choices), logits

@@ -38,7 +38,10 @@ class Adapter:
         updates = dict(_fit(name, *pair, parts) for name, pair in matrices.items())
         self.packed = PackedAdapter(updates, len(parts), directory.device)
         self.num_layers = len(updates)
-        self.id = directory.enter(self.packed)
+        is_shared = any(part.cut for part in parts.values())
+        self.matrices = matrices if is_shared else {}
+        """Kept for the other ranks, which get an adapter with its first request."""
+        self.id = directory.enter(self)
         """Above 0. It names this adapter in a step for as long as this object is referenced."""
         digest = hashlib.sha256()
         for name, (down, up) in sorted(matrices.items()):
@@ -54,8 +57,8 @@ def _fit(
     if name not in parts:
         raise ValueError(f"it adapts {name}, which is not a linear layer in the model's blocks.")
     part, rank = parts[name], len(down)
-    projection = part.projection
-    shapes, needed = (down.shape, up.shape), ((rank, projection.in_features), (part.width, rank))
+    projection, (outputs, inputs) = part.projection, part.shape
+    shapes, needed = (down.shape, up.shape), ((rank, inputs), (outputs, rank))
     if shapes != needed:
         raise ValueError(
             f"its matrices for {name} are {list(down.shape)} and {list(up.shape)}, "
@@ -64,5 +67,8 @@ def _fit(
     down, up = down.to(projection.dtype), up.to(projection.dtype)
     if not (down.isfinite().all() and up.isfinite().all()):
         raise ValueError(f"its matrices for {name} are not finite in {projection.dtype}.")
+    if cut := part.cut:
+        own = slice(cut.start, cut.stop)
+        down, up = (down[:, own], up) if cut.along == "inputs" else (down, up[own])
     layer = projection.lora_layers[projection.parts.index(part)]
     return layer, LowRankUpdate(down, up.T, part.start)

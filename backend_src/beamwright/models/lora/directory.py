@@ -4,13 +4,16 @@ import threading
 import weakref
 from array import array
 from collections import deque
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamwright.kernels.packed_adapter import PackedAdapter
 from beamwright.kernels.transfers import upload
+
+if TYPE_CHECKING:
+    from beamwright.models.lora.adapter import Adapter
 
 
 class AdapterDirectory:
@@ -18,20 +21,22 @@ class AdapterDirectory:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.by_id: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         self._addresses = array("q", [0])
         self._on_device: Tensor | None = None
         self._free_ids: deque[int] = deque()
         self._lock = threading.Lock()
 
-    def enter(self, adapter: PackedAdapter) -> int:
+    def enter(self, adapter: "Adapter") -> int:
         with self._lock:
             if not self._free_ids:
                 self._free_ids.append(len(self._addresses))
                 self._addresses.append(0)
             adapter_id = self._free_ids.pop()
-            self._addresses[adapter_id], self._on_device = adapter.address, None
+            self._addresses[adapter_id], self._on_device = adapter.packed.address, None
+            self.by_id[adapter_id] = adapter
         # A finalizer can run while its own thread holds the lock, so it takes none.
-        weakref.finalize(adapter, self._free_ids.append, adapter_id)
+        weakref.finalize(adapter.packed, self._free_ids.append, adapter_id)
         return adapter_id
 
     def addresses_of(self, ids: Tensor) -> Tensor:

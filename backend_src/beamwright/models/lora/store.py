@@ -2,8 +2,10 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import InvalidRequestError
@@ -72,6 +74,9 @@ class AdapterStore:
                 f"The adapter of lora_task_id {task_id} does not fit the model: {error}"
             ) from error
         return self._sent.put(task_id, adapter)
+
+    def fit(self, matrices: Mapping[str, tuple[Tensor, Tensor]]) -> Adapter:
+        return Adapter(matrices, self._parts, self.directory)
 
     def _by_name(self, name: str) -> Adapter:
         if name not in self._named:

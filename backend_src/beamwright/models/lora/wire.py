@@ -68,8 +68,8 @@ class WireLayout:
                 f"row {index} of lora_config is {[module, layer, rank]}, but must be a module id "
                 f"of {served}, one of the model's layers, and a rank from 1 up."
             )
-        widths = [self._parts[name].width for name in names]
-        middle = rank * self._parts[names[0]].projection.in_features
+        widths = [self._parts[name].shape[0] for name in names]
+        middle = rank * self._parts[names[0]].shape[1]
         end = middle + rank * sum(widths)
         if len(row) < end or row[end:].any():
             raise ValueError(

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from beamwright.kernels.collectives import Ranks
 from beamwright.kernels.interface import AttentionBatch, ModelKernels
 from beamwright.models.caches.layers import AttentionLayer, Layers
 from beamwright.models.caches.paged import Entries, PagedCache
@@ -21,11 +22,11 @@ _Sublayer = tuple[Any, Callable[[Tensor], Tensor]]
 """A norm, and what gives the update to the residual."""
 
 
-def layers_of(stacks: Stacks) -> Layers:
+def layers_of(stacks: Stacks, ranks: Ranks) -> Layers:
     decoder = stacks.decoder
     layer = AttentionLayer(
-        heads=decoder.heads,
-        kv_heads=decoder.heads,
+        heads=decoder.heads // ranks.size,
+        kv_heads=decoder.heads // ranks.size,
         head_dim=decoder.head_dim,
         value_dim=decoder.head_dim,
         scale=decoder.scale,
@@ -36,8 +37,9 @@ def layers_of(stacks: Stacks) -> Layers:
 
 
 class EncoderDecoderNetwork:
-    def __init__(self, stacks: Stacks, kernels: ModelKernels) -> None:
-        self._stacks, self._kernels = stacks, kernels
+    def __init__(self, stacks: Stacks, kernels: ModelKernels, ranks: Ranks) -> None:
+        self._stacks, self._kernels, self._ranks = stacks, kernels, ranks
+        self._own_heads = ranks.share(stacks.decoder.heads)
 
     def __call__(self, step: StepInputs, cache: PagedCache) -> Tensor:
         hidden = self._run(self._stacks.decoder, step, cache.attention)
@@ -62,7 +64,7 @@ class EncoderDecoderNetwork:
     def _sublayers(
         self, stack: Stack, step: StepInputs, caches: Sequence[Entries]
     ) -> Iterator[_Sublayer]:
-        biases = stack.biases() if stack.biases else None
+        biases = stack.biases()[self._own_heads] if stack.biases else None
         layers: Any = zip_longest(
             stack.attentions, stack.cross_attentions, stack.feed_forwards, caches
         )
@@ -84,7 +86,7 @@ class EncoderDecoderNetwork:
         return self._attend(attention, entries, step.attention[0], biases, hidden)
 
     def _store(self, attention: Attention, entries: Entries, slots: Tensor, hidden: Tensor) -> None:
-        key, value = (_heads(each, hidden, entries) for each in (attention.key, attention.value))
+        key, value = (self._heads(each, hidden) for each in (attention.key, attention.value))
         self._kernels.write_cache(key, value, entries.keys, entries.values, slots)
 
     def _attend(
@@ -95,21 +97,22 @@ class EncoderDecoderNetwork:
         biases: Tensor | None,
         hidden: Tensor,
     ) -> Tensor:
-        query, scale = _heads(attention.query, hidden, entries), entries.layer.scale
+        query, scale = self._heads(attention.query, hidden), entries.layer.scale
         mixed = self._kernels.paged_attention(
             query, entries.keys, entries.values, batch, scale, 0, 0.0, biases=biases
         )
-        return attention.output.project(mixed.flatten(1))
+        return attention.output.project(self._ranks.concatenate(mixed.flatten(1), 1))
+
+    def _heads(self, projection: Any, hidden: Tensor) -> Tensor:
+        decoder = self._stacks.decoder
+        heads = projection.project(hidden).view(-1, decoder.heads, decoder.head_dim)
+        return heads[:, self._own_heads]
 
     def _add_norm(self, update: Tensor | None, residual: Tensor, norm: Any) -> Tensor:
         """As `add_rms_norm`, for either kind of norm."""
         if isinstance(norm, nn.LayerNorm):
             return norm.forward(residual if update is None else residual.add_(update))
         return self._kernels.add_rms_norm(update, residual, norm.weight, norm.variance_epsilon)
-
-
-def _heads(projection: Any, hidden: Tensor, entries: Entries) -> Tensor:
-    return projection.project(hidden).view(-1, entries.layer.heads, entries.layer.head_dim)
 
 
 def _feed_forward(layer: FeedForward, hidden: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from beamwright.models.networks.hooks import both_ropes, put_given
 from beamwright.models.step_inputs import StepInputs
 from beamwright.models.support import short_rope_length
 from beamwright.models.weights.projections import Projection, step_adapters
+from beamwright.models.weights.sharding.shard import shard_of
 
 MERGES = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -27,8 +28,10 @@ _FAMILY = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 def can_fuse(model: Any, layers: Layers) -> bool:
     """For a model of a tested type, whose wrapper is known to leave the logits alone."""
     decoder = model.get_decoder()
+    shards = filter(None, map(shard_of, getattr(decoder, "layers", decoder).modules()))
     return (
         decoder.config.model_type in _FAMILY
+        and not any(shard.gathered_width for shard in shards)
         and decoder.config.hidden_act in ("silu", "swish")
         and 2 * len(decoder.rotary_emb.inv_freq) == layers.attention[0].head_dim
     )
@@ -100,7 +103,7 @@ class FusedNetwork:
         stack = getattr(self._kernels, "LayerStack", None)
         layers = list(map(FusedLayer.with_cache, self._layers, cache.attention))
         is_chunked = any(entries.layer.reach.is_chunked for entries in cache.attention)
-        if stack is None or is_chunked or not stack.fits(layers):
+        if stack is None or is_chunked or self._layers[0].output.shard or not stack.fits(layers):
             return None
         return stack(layers, self._final_norm, self._cos_sin, self._epsilon)
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.kernels.interface import ModelKernels
 from beamwright.models.caches.paged import PagedCache
 from beamwright.models.families.latent import attend_to_latents
@@ -19,11 +20,13 @@ _POSITION_ARGUMENTS = ("position_ids", "cache_position")
 
 
 class PagedNetwork:
-    def __init__(self, model: Any, kernels: ModelKernels, vocab_size: int) -> None:
+    def __init__(
+        self, model: Any, kernels: ModelKernels, vocab_size: int, ranks: Ranks = ALONE
+    ) -> None:
         AttentionInterface.register(_IMPLEMENTATION, attend)
         set_attention(model, _IMPLEMENTATION)
         self._model, self._kernels, self._vocab_size = model, kernels, vocab_size
-        self._hooks = TokenHooks(model)
+        self._hooks, self._ranks = TokenHooks(model), ranks
         for part in model.modules():
             if isinstance(part, PreTrainedModel):
                 # It looks for the padding token on the host.
@@ -31,7 +34,7 @@ class PagedNetwork:
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def __call__(self, step: StepInputs, cache: PagedCache) -> Tensor:
-        return self.run(LayerCalls(self._kernels, step, cache.attention, cache.states))
+        return self.run(LayerCalls(self._kernels, step, cache.attention, cache.states, self._ranks))
 
     def run(self, calls: LayerCalls) -> Tensor:
         step, rows = calls.step, calls.step.logit_rows
@@ -76,6 +79,7 @@ def attend(
             raise ValueError(f"its attention takes {name}")
     traits = {"mask": attention_mask, "softcap": float(softcap or 0), "sinks": s_aux}
     traits |= {"scale": float(scaling or query.shape[3] ** -0.5), "slopes": slopes}
+    traits["has_own_heads"] = hasattr(module, "has_own_heads")
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
     if is_latent:
         return attend_to_latents(calls, module, query, key, indices, **traits)[None], None

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from beamwright.kernels import reference
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
 from beamwright.models.caches.paged import Entries, entries_in
 from beamwright.models.families.replacing import CausalMask
@@ -22,12 +23,14 @@ _IMPLEMENTATION = "beamwright_survey"
 
 
 @torch.inference_mode()
-def survey_layers(model: Any, vocab_size: int, step: StepInputs) -> tuple[Layers, int]:
+def survey_layers(
+    model: Any, vocab_size: int, step: StepInputs, ranks: Ranks = ALONE
+) -> tuple[Layers, int]:
     """Also the width of the logits. An exception says why the model cannot be paged.
 
     `step` is one sequence in block 0.
     """
-    network, survey = PagedNetwork(model, reference, vocab_size), _Survey(step, model.dtype)
+    network, survey = PagedNetwork(model, reference, vocab_size), _Survey(step, model.dtype, ranks)
     AttentionInterface.register(_IMPLEMENTATION, attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)
     set_attention(model, _IMPLEMENTATION)
@@ -43,8 +46,8 @@ def survey_layers(model: Any, vocab_size: int, step: StepInputs) -> tuple[Layers
 class _Survey(LayerCalls):
     """Notes each call, and makes the cache that it needs on the spot."""
 
-    def __init__(self, step: StepInputs, dtype: torch.dtype) -> None:
-        super().__init__(reference, step)
+    def __init__(self, step: StepInputs, dtype: torch.dtype, ranks: Ranks) -> None:
+        super().__init__(reference, step, ranks=ranks)
         self.attention: list[AttentionLayer] = []
         self.states: list[ConvLayer | ScanLayer] = []
         self._dtype, self._seen = dtype, list[tuple[Tensor, Entries]]()

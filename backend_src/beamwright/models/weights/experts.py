@@ -10,6 +10,7 @@ from torch import Tensor
 from beamwright.kernels.interface import ModelKernels
 from beamwright.kernels.quantized import Quantized
 from beamwright.models.weights.quantized_tensor import unwrapped
+from beamwright.models.weights.sharding.shard import shard_of
 
 _LLAMA4_EXPERTS = {"is_transposed": True, "has_gate": True}
 _LLAMA4_EXPERTS |= {"has_bias": False, "has_post_expert_norm": False}
@@ -56,18 +57,29 @@ class GroupedExperts:
     def __init__(self, experts: Any, kernels: ModelKernels) -> None:
         names = expert_weights(experts)
         self.weights = {name: ExpertWeight(experts, name, kernels) for name in names}
-        self._stock = experts
+        self._stock, self._shard = experts, shard_of(experts)
 
     def __call__(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        outputs = self.run(hidden[:, None].expand(*choices.shape, -1), choices)
-        return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
+        return self.mix(hidden[:, None].expand(*choices.shape, -1), choices, weights)
 
-    def run(self, inputs: Tensor, choices: Tensor) -> Tensor:
-        """`[tokens, choices, hidden]` in and out."""
+    def mix(self, inputs: Tensor, choices: Tensor, weights: Tensor | None = None) -> Tensor:
+        """From `[tokens, choices, hidden]` to each token's sum over its experts."""
+        if shard := self._shard:
+            places, is_foreign = shard.localize(choices)
+            # Past the last expert, where no kernel computes anything.
+            outputs = self._run(inputs, places.masked_fill(is_foreign, shard.cut.size))
+            outputs.masked_fill_(is_foreign[..., None], 0)
+        else:
+            outputs = self._run(inputs, choices)
+        mixed = (outputs if weights is None else outputs * weights[..., None]).sum(1)
+        return shard.combine(mixed.to(inputs.dtype)) if shard else mixed.to(inputs.dtype)
+
+    def _run(self, inputs: Tensor, choices: Tensor) -> Tensor:
         stock, (up, down), count = self._stock, self.weights.values(), choices.shape[1]
         owners, order = choices.flatten().sort(stable=True)
         numbers = torch.arange(up.shape[0] + 1, device=owners.device, dtype=owners.dtype)
         starts = torch.searchsorted(owners, numbers, out_int32=True)
+        owners = owners.clamp(max=up.shape[0] - 1) if self._shard else owners
         inner = up.project(inputs[order // count, order % count], starts, owners)
         inner = stock._apply_gate(inner) if stock.has_gate else stock.act_fn(inner)
         outputs = down.project(inner.to(inputs.dtype), starts, owners)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,15 +17,21 @@ from transformers.pytorch_utils import Conv1D
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.gguf_files import is_gguf, open_gguf
+from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.kernels.quantized import Kind
-from beamwright.models.support import auto_class_for, failures_as
+from beamwright.models.support import auto_class_for, failures_as, read_supported_config
 from beamwright.models.weights.formats import (
     forget_quantization,
     gguf,
     quantization_settings,
     read_quantized,
+    reorders_inputs,
 )
+from beamwright.models.weights.formats.stored import InFile
 from beamwright.models.weights.quantizing import quantizing
+from beamwright.models.weights.sharding.layers import connect_layers
+from beamwright.models.weights.sharding.plan import ShardingPlan
+from beamwright.models.weights.sharding.reading import reading_shares
 
 _WHILE_LOADING = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "0"}
 """Or transformers' threads read far ahead of what it converts, and it fetches code from the hub."""
@@ -38,6 +44,7 @@ class LoadedModel:
     module: Any
     quantization: Kind | None = None
     """What its weights were quantized to here, as opposed to in the checkpoint."""
+    sharding: ShardingPlan = field(default_factory=lambda: ShardingPlan(None, ALONE))
 
     def local_name(self, name: str) -> str:
         """A vision-language model also takes the names of its language model on its own."""
@@ -56,12 +63,22 @@ def decoder_path(model: Any) -> str:
     return next(name for name, module in model.named_modules() if module is decoder)
 
 
+def check_divisible(config: EngineConfig) -> None:
+    """Refuses a `tensor_parallel_size` that the model rules out, before any weight is fetched."""
+    model_config = read_supported_config(config.model, config.trust_remote_code, config.revision)
+    with failures_as(f"Cannot serve {config.model}"), _environment(_WHILE_LOADING):
+        outline, _ = _outline(config, model_config)
+        can_cut_inputs = not reorders_inputs(quantization_settings(model_config))
+        ShardingPlan(outline, Ranks(0, config.tensor_parallel_size), can_cut_inputs)
+
+
 def load_model(
     config: EngineConfig,
     model_config: Any,
     device: torch.device,
     dtype: torch.dtype,
     is_draft: bool = False,
+    ranks: Ranks = ALONE,
 ) -> LoadedModel:
     file = open_gguf(config.model, config.revision) if is_gguf(config.model) else None
     scheme, model_config = quantization_settings(model_config), copy.deepcopy(model_config)
@@ -69,15 +86,16 @@ def load_model(
     kind: Any = None if config.quantization == "none" else config.quantization
 
     @contextmanager
-    def tensors_for(model: Any, files: list[str]) -> Iterator[dict[str, Any]]:
+    def tensors_for(model: Any, files: list[str], mapping: Any) -> Iterator[Any]:
         with ExitStack() as stack:
             if kind:
                 stack.enter_context(quantizing(model, kind))
             if file:
-                yield gguf.read_gguf(file, model)
-                return
-            tensors = {name: each for path in files for name, each in _open(path, stack).items()}
-            yield read_quantized(tensors, scheme, _transposed(model))
+                tensors = gguf.read_gguf(file, model)
+            else:
+                stored = {name: each for path in files for name, each in _open(path, stack).items()}
+                tensors = read_quantized(stored, scheme, _transposed(model))
+            yield stack.enter_context(reading_shares(model, sharding, tensors, mapping, bool(kind)))
 
     with failures_as(f"Cannot load model {config.model}"), _environment(_WHILE_LOADING):
         if file:
@@ -86,14 +104,9 @@ def load_model(
             if not is_draft:
                 raise ValueError(f"quantization is {kind}, but its weights are quantized already.")
             kind = None
-        with torch.device("meta"):
-            outline = auto_class_for(model_config).from_config(
-                copy.deepcopy(model_config),
-                attn_implementation="eager",
-                trust_remote_code=config.trust_remote_code,
-                **_code_revision(config, model_config),
-            )
-        module, report = _lean_class(outline, device, tensors_for).from_pretrained(
+        outline, towers = _outline(config, model_config)
+        sharding = ShardingPlan(outline, ranks, can_cut_inputs=not reorders_inputs(scheme))
+        module, report = _lean_class(type(outline), towers, device, tensors_for).from_pretrained(
             None if file else config.model,
             state_dict={} if file else None,
             revision=config.revision,
@@ -118,7 +131,29 @@ def load_model(
         # Dynamic RoPE changes only past the model's limit, but waits for the device to find out.
         if getattr(part, "rope_type", None) == "dynamic":
             part.rope_type = "default"
-    return LoadedModel(module, kind)
+    connect_layers(module, sharding)
+    return LoadedModel(module, kind, sharding)
+
+
+def _outline(config: EngineConfig, model_config: Any) -> tuple[Any, list[str]]:
+    """The model with no weights and no towers, and where those were."""
+    model_config = copy.deepcopy(model_config)
+    forget_quantization(model_config)
+    with torch.device("meta"):
+        outline = auto_class_for(model_config).from_config(
+            model_config,
+            attn_implementation="eager",
+            trust_remote_code=config.trust_remote_code,
+            **_code_revision(config, model_config),
+        )
+    _remove(outline, towers := _find_towers(outline))
+    return outline, towers
+
+
+def _remove(model: Any, paths: list[str]) -> None:
+    for path in paths:
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, None)
 
 
 @contextmanager
@@ -137,14 +172,12 @@ def _code_revision(config: EngineConfig, model_config: Any) -> dict[str, str | N
     return {"code_revision": config.revision} if is_remote else {}
 
 
-def _lean_class(outline: Any, device: torch.device, tensors_for: Callable[..., Any]) -> Any:
-    stock, towers = type(outline), _find_towers(outline)
-
+def _lean_class(
+    stock: Any, towers: list[str], device: torch.device, tensors_for: Callable[..., Any]
+) -> Any:
     def __init__(model: Any, *arguments: Any, **named: Any) -> None:
         stock.__init__(model, *arguments, **named)
-        for path in towers:
-            parent, _, name = path.rpartition(".")
-            setattr(model.get_submodule(parent), name, None)
+        _remove(model, towers)
         skipped = {rf"(^|\.){path.rpartition('.')[2]}\." for path in towers}
         model._keys_to_ignore_on_load_unexpected = {
             *model._keys_to_ignore_on_load_unexpected,
@@ -152,7 +185,7 @@ def _lean_class(outline: Any, device: torch.device, tensors_for: Callable[..., A
         }
 
     def read_weights(model: Any, _: Any, files: list[str], settings: Any) -> Any:
-        with tensors_for(model, files) as tensors:
+        with tensors_for(model, files, settings.weight_mapping) as tensors:
             settings = replace(settings, device_map={"": device})
             report, _ = convert_and_load_state_dict_in_model(model, tensors, settings, None)
         for name in [*report.conversion_errors, *(name for name, *_ in report.mismatched_keys)]:
@@ -170,7 +203,7 @@ def _open(file: str, stack: ExitStack) -> dict[str, Any]:
     if not file.endswith(".safetensors"):
         return torch.load(file, "cpu", weights_only=True)
     reader = stack.enter_context(safe_open(file, "pt", backend="pread"))
-    return {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
+    return {name: InFile(file, name, reader.get_slice(name)) for name in reader.keys()}  # noqa: SIM118
 
 
 def _transposed(model: Any) -> set[str]:

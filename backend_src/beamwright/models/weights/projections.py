@@ -17,9 +17,12 @@ from beamwright.kernels.composed import ReorderedLinear, linear_for
 from beamwright.kernels.interface import Linear, ModelKernels
 from beamwright.kernels.transfers import upload
 from beamwright.models.weights.quantized_tensor import QuantizedTensor, unwrapped
+from beamwright.models.weights.sharding.shard import Cut, shard_of
 
 READ_DIRECTLY = ("dt_proj", "kv_b_proj")
 """Layers whose weights are multiplied without calling them, so they are held plain."""
+ROUTERS = ("gate", "router", "shared_expert_gate")
+"""Held plain and whole: they are small, and an error in one sends a token to other experts."""
 
 step_adapters: ContextVar[Tensor | None] = ContextVar("step_adapters", default=None)
 """The address of each token's adapter, or one for all. Stock modules would not pass it down."""
@@ -59,7 +62,11 @@ class Projection(nn.Module):
         self.is_quantized = any(isinstance(weight, QuantizedTensor) for weight in weights)
         self.linear = linear_for(kernels, list(map(unwrapped, weights)), self.bias, self.dtype)
         edges = accumulate(map(len, weights), initial=0)
-        self.parts = [Part(self, start, stop) for start, stop in pairwise(edges)]
+        cuts = [shard and shard.cut for shard in map(shard_of, layers)]
+        self.parts = [
+            Part(self, *span, cut) for span, cut in zip(pairwise(edges), cuts, strict=True)
+        ]
+        self.shard = shard_of(layers[0])
         self._kernels = kernels
         self.lora_layers = range(0)
         """The numbers of its parts among the layers that adapters can change."""
@@ -72,11 +79,11 @@ class Projection(nn.Module):
         # A layer whose rows are not the step's tokens cannot tell whose they are.
         if adapters is not None and self.lora_layers and inputs.shape[0] == adapters.shape[0]:
             self._kernels.add_low_rank(inputs, outputs, adapters, self.lora_layers)
-        return outputs
+        return self.shard.combine(outputs) if self.shard else outputs
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.project(inputs.reshape(-1, self.in_features).contiguous())
-        return outputs.view(*inputs.shape[:-1], self.out_features)
+        return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
     @property
     def weight(self) -> Tensor:
@@ -133,10 +140,15 @@ class Part:
     projection: Projection
     start: int
     stop: int
+    cut: Cut | None
+    """What this rank holds of the layer, if not all."""
 
     @property
-    def width(self) -> int:
-        return self.stop - self.start
+    def shape(self) -> tuple[int, int]:
+        """The whole layer's outputs and inputs."""
+        sizes = {"outputs": self.stop - self.start, "inputs": self.projection.in_features}
+        sizes |= {self.cut.along: self.cut.length} if self.cut else {}
+        return sizes["outputs"], sizes["inputs"]
 
 
 class Head(Projection):
@@ -145,6 +157,8 @@ class Head(Projection):
         self._narrow_heads: dict[bytes, tuple[Tensor, Linear]] = {}
 
     def project(self, inputs: Tensor) -> Tensor:
+        if self.shard:
+            return self.shard.combine(self.linear.float32(inputs))
         token_ids = _scored_tokens.get()
         if token_ids is None or isinstance(self.linear, ReorderedLinear):
             return self.linear.float32(inputs)
@@ -174,9 +188,14 @@ class _TiedEmbedding(nn.Module):
     def __init__(self, head: Projection, scale: Tensor | float | None) -> None:
         super().__init__()
         self._read_rows, self.weight = head.linear.read_rows, head.weight
+        self._shard = head.shard
         self._scale = None if scale is None else torch.as_tensor(scale).to(head.device, head.dtype)
 
     def forward(self, token_ids: Tensor) -> Tensor:
+        shard = self._shard
+        return shard.look_up(self._embed, token_ids) if shard else self._embed(token_ids)
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
         rows = self._read_rows(token_ids.flatten()).unflatten(0, token_ids.shape)
         return rows if self._scale is None else rows * self._scale
 

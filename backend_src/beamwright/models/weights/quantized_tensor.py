@@ -55,6 +55,16 @@ class QuantizedTensor(Tensor):
         weight = self.weight.dequantize(self.dtype)
         return weight.mT.contiguous() if self.is_transposed else weight
 
+    def part(self, dim: int, start: int, stop: int) -> Tensor:
+        """A copy. It is plain only if it cuts rows where no kernel can."""
+        if (axis := self._axis(dim)) == -1:
+            weight = self.weight.columns(start, stop)
+        else:
+            weight = self.weight.map(lambda each: each.narrow(axis, start, stop - start), axis)
+        if weight is None:
+            return self.plain().narrow(dim, start, stop - start).contiguous().clone()
+        return self._with(weight.map(lambda plane: plane.contiguous().clone(), axis=0))
+
     def _with(self, weight: Quantized) -> "QuantizedTensor":
         return QuantizedTensor(weight, self.dtype, self.is_transposed)
 

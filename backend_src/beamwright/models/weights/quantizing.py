@@ -9,11 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from beamwright.kernels.quantized import Kind, can_quantize, quantize
 from beamwright.models.weights.experts import expert_weights
-from beamwright.models.weights.projections import READ_DIRECTLY, is_linear
+from beamwright.models.weights.projections import READ_DIRECTLY, ROUTERS, is_linear
 from beamwright.models.weights.quantized_tensor import QuantizedTensor
-
-_ROUTERS = ("gate", "router", "shared_expert_gate")
-"""They are small, and an error in one sends a token to other experts."""
 
 
 def quantized_like(weight: Tensor, kind: Kind, is_transposed: bool) -> QuantizedTensor:
@@ -47,7 +44,7 @@ def _choose(model: Any, kind: Kind) -> Iterator[tuple[tuple[nn.Module, str], tup
         names = expert_weights(module)
         if module is embedding and isinstance(module, nn.Embedding):
             names = {"weight": False}
-        elif is_linear(module) and path.rpartition(".")[2] not in (*_ROUTERS, *READ_DIRECTLY):
+        elif is_linear(module) and path.rpartition(".")[2] not in (*ROUTERS, *READ_DIRECTLY):
             names = {"weight": isinstance(module, Conv1D)}
         own: Kind = "int8" if module is head or (module is embedding and is_tied) else kind
         for name, is_transposed in names.items():

@@ -30,6 +30,7 @@ class Weights:
     ) -> None:
         """Hands the linear layers and the experts of `loaded` over to `kernels`."""
         self._local_name, self._can_quantize = loaded.local_name, bool(loaded.quantization)
+        self._sharding = loaded.sharding
         self._take_stock(loaded.module.state_dict(keep_vars=True))
         self.parts = prepare_projections(loaded.module, kernels, merges)
         self.experts = group_experts(loaded.module, kernels, is_paged)
@@ -40,7 +41,10 @@ class Weights:
         for name, tensor in state.items():
             sharing[id(tensor)].append(name)
         self._names = {name: tuple(sharing[id(tensor)]) for name, tensor in state.items()}
-        self._layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
+        self._layouts = {
+            name: (self._sharding.whole_shape(name, tensor.shape), tensor.dtype)
+            for name, tensor in state.items()
+        }
         self._samples = {self._names[name]: _sample(tensor) for name, tensor in state.items()}
         packed = {name: each for name, each in state.items() if isinstance(each, QuantizedTensor)}
         self._quantized = {
@@ -50,14 +54,19 @@ class Weights:
     def digest(self) -> str:
         return hashlib.sha256(b"".join(self._samples.values())).hexdigest()
 
-    @torch.inference_mode()
     def update(self, state_dict: Mapping[str, Tensor]) -> None:
         """Writes in place, and only once every entry has been checked."""
+        self.write(self.check(state_dict))
+
+    @torch.inference_mode()
+    def write(self, checked: Mapping[_Names, Tensor]) -> None:
+        """Takes whole weights, and keeps this rank's share."""
         changes: dict[Projection, list[tuple[Part, str, Tensor]]] = defaultdict(list)
-        for names, tensor in self._check_all(state_dict).items():
+        for names, tensor in checked.items():
             tensor = tensor.to(self._layouts[names[0]][1])
             if names[0] in self._quantized:
                 tensor = quantized_like(tensor, *self._quantized[names[0]])
+            tensor = self._sharding.share(names[0], tensor)
             self._samples[names] = _sample(tensor)
             for name in names:
                 layer, _, kind = name.rpartition(".")
@@ -70,7 +79,8 @@ class Weights:
         for projection, its_changes in changes.items():
             projection.assign(its_changes)
 
-    def _check_all(self, state_dict: Mapping[str, Tensor]) -> dict[_Names, Tensor]:
+    @torch.inference_mode()
+    def check(self, state_dict: Mapping[str, Tensor]) -> dict[_Names, Tensor]:
         checked: dict[_Names, Tensor] = {}
         for name, tensor in state_dict.items():
             names = self._check(name, tensor)

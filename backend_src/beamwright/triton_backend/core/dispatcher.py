@@ -1,5 +1,6 @@
 """The core's threads that send responses, and the one that does the rounds between them."""
 
+import faulthandler
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from beamwright.engine.engine import Engine
 
 _LONGEST_WAIT_SECONDS = 24 * 3600
+_WATCHDOG_LEAD_SECONDS = 5
 
 _Due = SimpleQueue[tuple[CoreRequest, int] | None]
 
@@ -79,13 +81,19 @@ class Dispatcher:
         self.requests.discard(request)
 
     def _watch(self) -> None:
+        patience, next_winding = self._engine.config.step_timeout_seconds, 0.0
         while not self._closing.wait(POLL_SECONDS):
+            if patience and time.monotonic() > next_winding:
+                # A step that hangs with the GIL held stops the engine's own watchdog too.
+                faulthandler.dump_traceback_later(patience + _WATCHDOG_LEAD_SECONDS, exit=True)
+                next_winding = time.monotonic() + 1
             if not self._engine.is_alive and not self._is_draining:
                 self._exit_with_engine()
             try:
                 self._do_round()
             except Exception as error:
                 pb_utils.Logger.log_error(f"Could not check on the open requests: {error!r}")
+        faulthandler.cancel_dump_traceback_later()
 
     def _do_round(self) -> None:
         self.requests.cancel_abandoned()

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from beamwright.models.weights.formats import awq, compressed, fp8, gptq, mxfp4
-from beamwright.models.weights.formats.stored import Deferred, Stored, as_tensor
+from beamwright.models.weights.formats.stored import Deferred, InFile, Stored, as_tensor, mapped
+from beamwright.models.weights.sharding.shard import Cut
 
 _FORMATS: dict[str, Any] = {
     "awq": awq,
@@ -45,6 +46,16 @@ def check_quantization(config: Any) -> None:
         _format_of(settings).check(settings)
 
 
+def reorders_inputs(settings: Mapping[str, Any] | None) -> bool:
+    """GPTQ's activation order, which groups inputs that different ranks would have."""
+    if not settings:
+        return False
+    groups = (settings.get("config_groups") or {}).values()
+    orders = [(group.get("weights") or {}).get("actorder") for group in groups]
+    orders += [own.get("desc_act") for own in (settings, *(settings.get("dynamic") or {}).values())]
+    return any(order in (True, "group", "dynamic") for order in orders)
+
+
 def read_quantized(
     tensors: Mapping[str, Any], settings: Mapping[str, Any] | None, transposed: set[str]
 ) -> dict[str, Any]:
@@ -58,17 +69,19 @@ def read_quantized(
         is_transposed = stored.is_transposed or any(map(stored.name.endswith, transposed))
         found[stored.name] = Deferred(partial(_read, stored, parts, is_transposed))
     for name, tensor in others.items():
-        is_scaled = hasattr(tensor, "get_dtype") and tensor.get_dtype() in _SCALED_TYPES
+        is_scaled = isinstance(tensor, InFile) and tensor.handle.get_dtype() in _SCALED_TYPES
         if (is_scaled and (settings or name.endswith("weight"))) or name.endswith(_PACKED_ENDINGS):
             lack = "scale for it" if settings else "quantization_config"
             raise ValueError(f"{name} is quantized, but its checkpoint has no {lack}.")
     return others | found
 
 
-def _read(stored: Stored, parts: Mapping[str, Any], is_transposed: bool) -> Tensor:
+def _read(stored: Stored, parts: Mapping[str, Any], is_transposed: bool, cut: Cut | None) -> Tensor:
     try:
-        weight = stored.read(**{key: part[...] for key, part in parts.items()})
-        return as_tensor(weight, torch.float32, is_transposed)
+        held = {key: mapped(part) if cut else part[...] for key, part in parts.items()}
+        shares = cut and stored.cut_parts(held, cut)
+        weight = as_tensor(stored.read(**(shares or held)), torch.float32, is_transposed)
+        return cut.of(weight) if cut and not shares else weight
     except (TypeError, RuntimeError, IndexError, StopIteration) as error:
         raise ValueError(
             f"the quantized parts of {stored.name} are missing or do not fit."

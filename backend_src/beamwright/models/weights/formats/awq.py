@@ -21,7 +21,7 @@ def find(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[Stored
         raise ValueError(f"AWQ's scaled activations, as in {scaled}, are not served.")
     for layer in layers_with(names, ".qweight"):
         parts = {key: f"{layer}.{key}" for key in ("qweight", "qzeros", "scales")}
-        yield Stored(f"{layer}.weight", parts, _read)
+        yield Stored(f"{layer}.weight", parts, _read, has_inputs_first=True)
 
 
 def _read(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Quantized:

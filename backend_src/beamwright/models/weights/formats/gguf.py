@@ -12,6 +12,7 @@ from beamwright.gguf_files import GgufModel, TensorPlace, gguf_library
 from beamwright.kernels.quantized import Quantized
 from beamwright.models.weights.formats.ggml_blocks import BLOCK_READERS
 from beamwright.models.weights.formats.stored import Deferred, as_tensor
+from beamwright.models.weights.sharding.shard import Cut
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXPERTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
@@ -63,21 +64,41 @@ def scale_rope(file: GgufModel, model: Any) -> None:
 
 def read_tensor(place: TensorPlace) -> Any:
     """A tensor or `Quantized`. A mapped file would stay resident, so it is read."""
-    raw = torch.from_numpy(np.fromfile(place.file, np.uint8, place.size, offset=place.offset))
-    if place.type in _FLOATS:
-        return raw.view(_FLOATS[place.type]).view(place.shape)
+    raw = np.fromfile(place.file, np.uint8, place.size, offset=place.offset)
+    return _decode(place, _in_blocks(place, raw))
+
+
+def _read_share(place: TensorPlace, cut: Cut) -> Any:
+    """None if the cut goes through a block."""
+    blocks = _in_blocks(place, np.memmap(place.file, np.uint8, "c", place.offset, (place.size,)))
+    own = cut.of_packed(blocks, cut.axis) if blocks.shape[cut.axis] > 1 else None
+    return None if own is None else _decode(place, own)
+
+
+def _in_blocks(place: TensorPlace, raw: np.ndarray) -> Tensor:
     gguf = gguf_library()
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[place.type]]
-    blocks = BLOCK_READERS[place.type](raw.view(-1, block_bytes))
-    return blocks.map(lambda plane: plane.reshape(*place.shape[:-1], -1))
+    return torch.from_numpy(raw).view(*place.shape[:-1], -1, block_bytes)
 
 
-def _read_joined(places: list[TensorPlace], undo: Callable[[Tensor], Tensor]) -> Tensor:
+def _decode(place: TensorPlace, blocks: Tensor) -> Any:
+    if place.type in _FLOATS:
+        return blocks.flatten(-2).view(_FLOATS[place.type])
+    weight = BLOCK_READERS[place.type](blocks.flatten(0, -2))
+    return weight.map(lambda plane: plane.reshape(*blocks.shape[:-2], -1))
+
+
+def _read_joined(
+    places: list[TensorPlace], undo: Callable[[Tensor], Tensor], cut: Cut | None
+) -> Tensor:
+    shares = [_read_share(place, cut) for place in places] if cut else [None]
+    is_cut = all(each is not None for each in shares)
     parts = [
         as_tensor(each.map(undo), torch.float32) if isinstance(each, Quantized) else undo(each)
-        for each in map(read_tensor, places)
+        for each in (shares if is_cut else map(read_tensor, places))
     ]
-    return torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+    joined = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+    return cut.of(joined) if cut and not is_cut else joined
 
 
 def _undoing(file: GgufModel, name: str, config: Any) -> Callable[[Tensor], Tensor]:

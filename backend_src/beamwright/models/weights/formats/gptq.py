@@ -23,7 +23,7 @@ def check(settings: Mapping[str, Any]) -> None:
 def find(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[Stored]:
     for layer in layers_with(names, ".qweight"):
         parts = {key: f"{layer}.{key}" for key in ("qweight", "qzeros", "scales", "g_idx")}
-        yield Stored(f"{layer}.weight", parts, partial(_read, settings))
+        yield Stored(f"{layer}.weight", parts, partial(_read, settings), has_inputs_first=True)
 
 
 def _format(settings: Mapping[str, Any]) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from beamwright.kernels.quantized import LEAST_GROUP, UNIT_SPAN, Quantized, join_nibbles
 from beamwright.models.weights.quantized_tensor import QuantizedTensor
+from beamwright.models.weights.sharding.shard import Cut
 
 _SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -21,15 +23,58 @@ class Stored(NamedTuple):
     """For each argument of `read`, the tensor that holds it, if the checkpoint has that."""
     read: Callable[..., Quantized]
     is_transposed: bool = False
+    has_inputs_first: bool = False
+    """Its parts are laid out `[in, out]`."""
+
+    def cut_parts(self, parts: Mapping[str, Tensor], cut: Cut) -> dict[str, Any] | None:
+        """Those of a rank's share. None if the cut goes through a word or a group."""
+        axis, shares = int(cut.along == ("outputs" if self.has_inputs_first else "inputs")), {}
+        for key, part in parts.items():
+            if key == "shape":
+                shares[key] = part.index_fill(0, torch.tensor(axis), cut.size)
+            elif key == "g_idx":
+                own = part[cut.start : cut.stop] if cut.along == "inputs" else part
+                shares[key] = own - own.min().clamp(min=0)
+            elif (share := cut.of_packed(part, axis)) is not None:
+                shares[key] = share
+            else:
+                return None
+        return shares
 
 
 class Deferred(NamedTuple):
     """Is read only when transformers' loader slices it."""
 
-    read: Callable[[], Tensor]
+    read: Callable[[Cut | None], Tensor]
+    cut: Cut | None = None
 
     def __getitem__(self, _: Any) -> Tensor:  # type: ignore[override]
-        return self.read()
+        return self.read(self.cut)
+
+
+class InFile(NamedTuple):
+    """A tensor of a safetensors file."""
+
+    file: str
+    name: str
+    handle: Any
+
+    def __getitem__(self, _: Any) -> Tensor:  # type: ignore[override]
+        return self.handle[...]
+
+
+def mapped(source: InFile | Tensor) -> Tensor:
+    """Only what is copied out of it gets read, whereas a handle reads all for any slice."""
+    if isinstance(source, Tensor):
+        return source
+    with safe_open(source.file, "pt", backend="mmap") as reader:
+        return reader.get_tensor(source.name)
+
+
+def share_of(source: Deferred | InFile | Tensor, cut: Cut) -> Deferred:
+    if isinstance(source, Deferred):
+        return Deferred(source.read, cut)
+    return Deferred(lambda _: cut.of(mapped(source)))
 
 
 def layers_with(names: Iterable[str], suffix: str) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Tensor parallelism: which part of each weight a rank holds, and how it comes to hold it."""

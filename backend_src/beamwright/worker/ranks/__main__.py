@@ -1,0 +1,24 @@
+"""A follower that the leader started on its own machine: `PORT RANK SIZE`."""
+
+import os
+import signal
+import sys
+import threading
+
+
+def _exit_with_leader() -> None:
+    """Nothing is written there, so the read ends only when the leader's process does."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    # These may reach a whole process group, while the leader still has requests to drain.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_leader, daemon=True).start()
+
+    from beamwright.worker.ranks.follower import follow
+    from beamwright.worker.ranks.rendezvous import Rendezvous
+
+    follow(Rendezvous.join_local(*map(int, sys.argv[1:])))
