@@ -31,7 +31,8 @@ def test_every_engine_setting_has_a_flag_and_keeps_its_default():
         --revision=v2 --generation-config=auto --quantization=int4 --kv-cache-dtype=int8
         --num-draft-tokens=3 --draft-model=d --lora=a=x=y --lora=b=z --lora-cache-bytes=9
         --engines-per-device=2 --stream-interval-ms=7 --logits-processor=p=m:f
-        --catalog=c=items.txt --catalog-scores=renormalized"""
+        --catalog=c=items.txt --catalog-scores=renormalized
+        --tensor-parallel-size=2 --step-timeout-seconds=9"""
     changed, default = config_for(*flags.split()), config_for()
     assert default == EngineConfig()
     assert changed.loras == {"a": "x=y", "b": "z"}

@@ -5,7 +5,7 @@ import json
 import shlex
 from urllib.parse import urlsplit
 
-from beamwright.commands import access_flags, engine_flags, flags
+from beamwright.commands import access_flags, engine_flags, flags, torchrun
 from beamwright.commands.chat_template import read_chat_template
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    rank_variables = torchrun.take_rank(arguments)
     config = engine_flags.engine_config_from(arguments)
     certificate = access_flags.certificate_from(arguments)
     openai_flags = _openai_flags(arguments) + _tls_flags(certificate)
@@ -96,7 +97,9 @@ def run(arguments: argparse.Namespace) -> None:
             *triton_flags.for_tls(certificate),
             *triton_flags.for_tracing(arguments.otlp_traces_endpoint),
         ]
-        supervisor.start_triton(repository, server_flags, environment | peer_variables)
+        supervisor.start_triton(
+            repository, server_flags, environment | peer_variables | rank_variables
+        )
         if addresses.openai_port is not None:
             if template is not None:  # The file may be a pipe, which can be read only once.
                 copy = workspace.folder / "chat_template.jinja"

@@ -7,12 +7,14 @@ The process shows progress on standard error, and gives a refusal on standard ou
 import argparse
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
+from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.gguf_files import is_gguf, open_gguf
 
@@ -47,7 +49,12 @@ def choose_files(
 
 
 def download(
-    name: str, revision: str | None = None, *, is_adapter: bool, trust_remote_code: bool
+    name: str,
+    revision: str | None = None,
+    *,
+    is_adapter: bool,
+    trust_remote_code: bool,
+    ranks: int = 1,
 ) -> None:
     if is_gguf(name) and not is_adapter:
         open_gguf(name, revision)
@@ -68,9 +75,15 @@ def download(
         raise ConfigError(f"{name} has no {wanted}.")
     if not is_adapter and not all(_is_cached(name, revision, file) for file in weights):
         from beamwright.models.support import check_supported
+        from beamwright.models.weights.loading import check_divisible
 
         _fetch(name, revision, settings)
         check_supported(name, trust_remote_code, revision)
+        if ranks > 1:
+            source = EngineConfig(
+                model=name, revision=revision, trust_remote_code=trust_remote_code
+            )
+            check_divisible(replace(source, tensor_parallel_size=ranks))
     _fetch(name, revision, settings + weights)
 
 
@@ -113,18 +126,17 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("--model")
     parser.add_argument("--revision", help="of the model")
+    parser.add_argument("--ranks", type=int, default=1, help="that will hold the model")
     parser.add_argument("--draft-model")
     parser.add_argument("--adapter", action="append", default=[])
     parser.add_argument("--trust-remote-code", action="store_true")
     arguments = parser.parse_args()
     fetch = partial(download, trust_remote_code=arguments.trust_remote_code)
     try:
-        for name, revision in (
-            (arguments.model, arguments.revision),
-            (arguments.draft_model, None),
-        ):
-            if name:
-                fetch(name, revision, is_adapter=False)
+        if arguments.model:
+            fetch(arguments.model, arguments.revision, is_adapter=False, ranks=arguments.ranks)
+        if arguments.draft_model:
+            fetch(arguments.draft_model, is_adapter=False)
         for name in arguments.adapter:
             fetch(name, is_adapter=True)
     except ConfigError as error:

@@ -56,6 +56,7 @@ class Supervisor:
             return
         if config.revision:
             flags.append(f"--revision={config.revision}")
+        flags.append(f"--ranks={config.tensor_parallel_size}")
         if config.trust_remote_code:
             flags.append("--trust-remote-code")
         command = python_module("beamwright.launch.download", *flags)

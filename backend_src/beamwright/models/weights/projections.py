@@ -62,7 +62,7 @@ class Projection(nn.Module):
         self.is_quantized = any(isinstance(weight, QuantizedTensor) for weight in weights)
         self.linear = linear_for(kernels, list(map(unwrapped, weights)), self.bias, self.dtype)
         edges = accumulate(map(len, weights), initial=0)
-        cuts = [shard and shard.cut for shard in map(shard_of, layers)]
+        cuts = [shard.cut if shard else None for shard in map(shard_of, layers)]
         self.parts = [
             Part(self, *span, cut) for span, cut in zip(pairwise(edges), cuts, strict=True)
         ]

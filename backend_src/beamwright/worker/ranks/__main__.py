@@ -1,9 +1,10 @@
 """A follower that the leader started on its own machine: `PORT RANK SIZE`."""
 
 import os
-import signal
 import sys
 import threading
+
+from beamwright.worker.ranks import leave_stopping_to_leader
 
 
 def _exit_with_leader() -> None:
@@ -13,9 +14,7 @@ def _exit_with_leader() -> None:
 
 
 if __name__ == "__main__":
-    # These may reach a whole process group, while the leader still has requests to drain.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+    leave_stopping_to_leader()
     threading.Thread(target=_exit_with_leader, daemon=True).start()
 
     from beamwright.worker.ranks.follower import follow

@@ -16,6 +16,7 @@ from beamwright.models.lora.adapter import Adapter
 from beamwright.models.support import one_line
 from beamwright.scheduling.plan import StepPlan
 from beamwright.worker.devices import device_of_rank
+from beamwright.worker.ranks import leave_stopping_to_leader
 from beamwright.worker.ranks.channel import Channel
 from beamwright.worker.ranks.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from beamwright.worker.ranks.rendezvous import Rendezvous
@@ -56,6 +57,7 @@ def follow(rendezvous: Rendezvous) -> NoReturn:
         rendezvous.announce()
         config = pickle.loads(rendezvous.store.get("config"))
         heartbeat = Heartbeat(rendezvous, config.step_timeout_seconds, _exit)
+        leave_stopping_to_leader()
         _serve(rendezvous, config)
     except Exception as error:
         with suppress(RuntimeError):

@@ -91,7 +91,7 @@ def _decode(place: TensorPlace, blocks: Tensor) -> Any:
 def _read_joined(
     places: list[TensorPlace], undo: Callable[[Tensor], Tensor], cut: Cut | None
 ) -> Tensor:
-    shares = [_read_share(place, cut) for place in places] if cut else [None]
+    shares: list[Any] = [_read_share(place, cut) for place in places] if cut else [None]
     is_cut = all(each is not None for each in shares)
     parts = [
         as_tensor(each.map(undo), torch.float32) if isinstance(each, Quantized) else undo(each)

@@ -23,11 +23,12 @@ def connect_layers(model: Any, plan: ShardingPlan) -> None:
             block.num_key_value_groups //= copies
         block.has_own_heads = True
     # A layer may have several paths.
-    for layer, shard in {model.get_submodule(p): each for p, each in plan.shards.items()}.items():
+    shards = {model.get_submodule(path): shard for path, shard in plan.shards.items()}
+    for layer, shard in shards.items():
         # Weak, so that a layer's weights are freed as soon as it is replaced.
         layer.shard, stock = shard, WeakMethod(layer.forward)
         if isinstance(layer, nn.Embedding):
-            layer.forward, layer.padding_idx = partial(_look_up, shard, stock), None
+            vars(layer).update(forward=partial(_look_up, shard, stock), padding_idx=None)
         elif shard.cut.along == "experts":
             is_dense = type(layer).__name__ == "Llama4TextExperts"
             layer.forward = partial(_run_every_expert if is_dense else _run_experts, shard, stock)
