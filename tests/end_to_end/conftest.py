@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.adapters import ROOM_FOR_TWO_ADAPTERS, adapted_oracle
 from tests.support.field_walk import prepare_walk
 from tests.support.server import running_server
 from tests.support.tiny_models import save_tiny_model
@@ -18,10 +19,29 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_server(tiny_model):
+def tiny_adapters(tiny_model, tmp_path_factory):
+    """peft's models by name, and the folder that holds them saved."""
+    model, folder = tiny_model[0], tmp_path_factory.mktemp("adapters")
+    oracles = {
+        "pirate": adapted_oracle(model, seed=1),
+        "poet": adapted_oracle(model, seed=2, r=2, target_modules=["v_proj"], use_rslora=True),
+    }
+    for name, oracle in oracles.items():
+        oracle.save_pretrained(folder / name)
+    return oracles, folder
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model, tiny_adapters):
     (shop := Path(tiny_model[0], "shop.txt")).write_text("bread\nmilk\ntea\n")
-    flags = *tiny_model[1], "--kv-cache-tokens=65536", f"--catalog=shop={shop}"
-    with running_server(*flags) as server:
+    with running_server(
+        *tiny_model[1],
+        "--kv-cache-tokens=65536",
+        f"--catalog=shop={shop}",
+        f"--lora-cache-bytes={ROOM_FOR_TWO_ADAPTERS}",
+        f"--lora=pirate={tiny_adapters[1] / 'pirate'}",
+        f"--lora=poet={(tiny_adapters[1] / 'poet').relative_to('/')}",
+    ) as server:
         yield server
 
 

@@ -7,17 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.adapters import adapted_oracle, wire_tensors
+from tests.support.adapters import ROOM_FOR_TWO_ADAPTERS, adapted_oracle, wire_tensors
 from tests.support.docs import blocks
 from tests.support.paged import embeddings_of, load_oracle, random_sequences, random_table
-from tests.support.server import running_server
-from tests.support.tiny_models import save_tiny_model
 from tests.support.tokenizers import VOCAB_SIZE
 from tests.support.wire import ENTRY_POINTS, EntryPoint, TritonError
 
 PROMPT = "The capital of France is"
 NEW_TOKENS = 8
-ROOM_FOR_TWO_ADAPTERS = 150_000
 DEFAULTS = {
     "max_tokens": NEW_TOKENS,
     "end_id": -1,
@@ -30,29 +27,13 @@ new_task_id = count(100).__next__
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    """A tiny Llama with the adapters "pirate" and "poet". "sent" is known only to the tests."""
-    folder = tmp_path_factory.mktemp("adapters")
-    model = save_tiny_model(folder / "model")
-    oracles = {
-        "": load_oracle(model),
-        "pirate": adapted_oracle(model, seed=1),
-        "poet": adapted_oracle(model, seed=2, r=2, target_modules=["v_proj"], use_rslora=True),
-        "sent": adapted_oracle(model, seed=3),
-    }
-    for name in ("pirate", "poet"):
-        oracles[name].save_pretrained(folder / name)
-    with running_server(
-        f"--model={model}",
-        "--dtype=float32",
-        "--kv-cache-tokens=4096",
-        f"--lora-cache-bytes={ROOM_FOR_TWO_ADAPTERS}",
-        f"--lora=pirate={folder / 'pirate'}",
-        f"--lora=poet={(folder / 'poet').relative_to('/')}",
-    ) as server:
-        yield SimpleNamespace(
-            server=server, model=model, oracles=oracles, tensors=wire_tensors(oracles["sent"])
-        )
+def served(tiny_server, tiny_model, tiny_adapters):
+    """The server has the adapters "pirate" and "poet". "sent" is known only to the tests."""
+    model = tiny_model[0]
+    oracles = {"": load_oracle(model), "sent": adapted_oracle(model, seed=3), **tiny_adapters[0]}
+    return SimpleNamespace(
+        server=tiny_server, model=model, oracles=oracles, tensors=wire_tensors(oracles["sent"])
+    )
 
 
 @pytest.fixture
@@ -129,7 +110,7 @@ def one_row(width, config, value=0.1):
 def test_what_does_not_fit_is_refused_by_name_and_costs_nothing(entry):
     expected = entry.ask(PROMPT, lora_name="pirate").ids
     for fields, cause in (
-        ({"lora_name": "parrot"}, "lora_name is 'parrot', but must be one of pirate, poet"),
+        ({"lora_name": "parrot"}, "lora_name is 'parrot', but must be one of .*pirate, poet"),
         ({"lora_task_id": 404}, "lora_task_id 404 is not in the cache"),
         ({"lora_name": "pirate", "lora_task_id": 1}, "not both"),
         ({**one_row(256, [1, 0, 2]), "lora_task_id": None}, "all of lora_task_id"),

@@ -8,6 +8,8 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.paged import load_oracle
 
+ROOM_FOR_TWO_ADAPTERS = 150_000
+"""Bytes, for a tiny Llama's."""
 MODULE_IDS = {
     "qkv_proj": 0,
     "c_attn": 0,
