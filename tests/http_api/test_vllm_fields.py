@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.agent_model import ANSWER, CONTEXT, KEY
-from tests.support.openai_api import fetch, user
+from tests.support.openai_api import CLOCK, fetch, user
 
 PROMPT = "The capital of France is"
 BOOLEAN = {"type": "boolean"}
@@ -69,6 +69,18 @@ def test_token_ids_and_prompt_scores(complete):
     for entry, (token, value) in zip(entries, expected, strict=True):
         assert entry[str(token)]["logprob"] == pytest.approx(value, abs=1e-4)
         assert {1, 2} <= {each["rank"] for each in entry.values()}
+
+
+def test_render_gives_the_prompts_that_a_reply_gets(agent_server, post):
+    chat = {"messages": user("a"), "tools": [CLOCK], "max_tokens": 1, "return_token_ids": True}
+    [reply] = post("/v1/chat/completions", **chat)
+    rendered = post("/v1/chat/completions/render", **chat, **ROUTERS_ADD)
+    assert rendered == [{"token_ids": reply["prompt_token_ids"]}]
+    texts = {"prompt": ["a b", "c"], "max_tokens": 1, "return_token_ids": True}
+    [reply] = post("/v1/completions", **texts)
+    expected = [{"token_ids": choice["prompt_token_ids"]} for choice in reply["choices"]]
+    assert post("/v1/completions/render", **texts) == [expected]
+    assert fetch(agent_server, "/v1/completions/render", texts)[0] == 401
 
 
 def test_tokenize_gives_the_prompt_that_a_reply_gets(post):

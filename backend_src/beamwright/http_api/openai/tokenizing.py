@@ -1,4 +1,4 @@
-"""vLLM's /tokenize and /detokenize."""
+"""vLLM's routes that tell a prompt's tokens, by which routers find a replica that has them."""
 
 from typing import Annotated
 
@@ -12,7 +12,8 @@ from beamwright.http_api.chat.planning import prompt_of
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.generation.response import json_bytes
 from beamwright.http_api.openai.conversation import prompt_conversation
-from beamwright.http_api.openai.schemas import ChatPrompt, Message
+from beamwright.http_api.openai.plans import chat_plan, completion_plan
+from beamwright.http_api.openai.schemas import ChatBody, ChatPrompt, CompletionBody, Message
 from beamwright.http_api.routing import with_body
 from beamwright.http_api.served_model import ServedModel
 from beamwright.limits import MAX_PROMPT_BYTES
@@ -45,6 +46,18 @@ async def _detokenize(request: Request) -> Response:
     return await with_body(request, DetokenizeBody, _text)
 
 
+@router.post("/v1/completions/render")
+async def _render_completion(request: Request) -> Response:
+    plan = await with_body(request, CompletionBody, completion_plan)
+    return _json([{"token_ids": prompt} for prompt in plan.prompts])
+
+
+@router.post("/v1/chat/completions/render")
+async def _render_chat(request: Request) -> Response:
+    plan = await with_body(request, ChatBody, chat_plan, may_hold_images=True)
+    return _json({"token_ids": plan.prompts[0]})
+
+
 def _tokens(body: TokenizeBody, model: ServedModel) -> Response:
     model.adapter_for(body.model)
     if body.prompt is None:
@@ -73,5 +86,5 @@ def _text(body: DetokenizeBody, model: ServedModel) -> Response:
     return _json({"prompt": model.tokenizer.decode(body.tokens, skip_special_tokens=False)})
 
 
-def _json(document: JsonObject) -> Response:
+def _json(document: JsonObject | list[JsonObject]) -> Response:
     return Response(json_bytes(document), media_type="application/json")
