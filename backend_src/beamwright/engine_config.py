@@ -68,7 +68,9 @@ class EngineConfig:
     loras: Mapping[str, str] = field(default_factory=dict)
     """PEFT adapters by name: a folder or a hub name each."""
     lora_cache_bytes: int = 2**30
-    """Room for adapters that requests send as tensors."""
+    """Room for adapters that requests send as tensors, and those loaded from `lora_dir`."""
+    lora_dir: str | None = None
+    """The only folder from which adapters may be loaded while serving."""
     catalogs: Mapping[str, Any] = field(default_factory=dict)
     """By the name that requests give: a file of items, or the items."""
     catalog_scores: str = "exact"

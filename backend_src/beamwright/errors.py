@@ -21,6 +21,10 @@ class InvalidRequestError(BeamwrightError, ValueError):
         return cls(f"{name} is {reprlib.repr(value)}, but must be {allowed}.")
 
 
+class NotFoundError(InvalidRequestError):
+    """The adapter to load or unload is not there. Triton's NOT_FOUND, HTTP 404."""
+
+
 class OverloadedError(BeamwrightError):
     """The queue is full. Triton's UNAVAILABLE, HTTP 429."""
 

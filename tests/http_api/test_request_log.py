@@ -128,6 +128,13 @@ def test_tritons_entry_points_leave_one_line_each(gpt2_server, model):
     assert "id=bls-" not in log and "zanzibar" not in log
 
 
+def test_another_servers_wire_leaves_one_line(agent_server):
+    body = {"id": new_id(), "text_input": "<|say|>", "sampling_param_max_tokens": 1}
+    assert post(agent_server, "models/tensorrt_llm/generate", body)[0] == 200
+    line = logged(agent_server, body["id"])
+    assert summary(line)[:3] == ("tensorrt_llm", "OK", "length") and line["output_tokens"] == 1
+
+
 def test_an_ensemble_that_fails_in_its_first_step_is_logged_with_its_id_as_text(gpt2_server):
     body = {"id": FORGERY, "max_tokens": 1}
     assert post(gpt2_server, "models/ensemble/generate", body)[0] == 400

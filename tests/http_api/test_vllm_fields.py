@@ -71,6 +71,11 @@ def test_token_ids_and_prompt_scores(complete):
         assert {1, 2} <= {each["rank"] for each in entry.values()}
 
 
+@pytest.mark.parametrize("path", ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"])
+def test_adapters_change_only_with_a_lora_dir(post, path):
+    assert "--lora-dir" in post(path, lora_name="a")[0]["error"]["message"]
+
+
 def test_render_gives_the_prompts_that_a_reply_gets(agent_server, post):
     chat = {"messages": user("a"), "tools": [CLOCK], "max_tokens": 1, "return_token_ids": True}
     [reply] = post("/v1/chat/completions", **chat)

@@ -32,7 +32,7 @@ def test_every_engine_setting_has_a_flag_and_keeps_its_default():
         --num-draft-tokens=3 --draft-model=d --lora=a=x=y --lora=b=z --lora-cache-bytes=9
         --engines-per-device=2 --stream-interval-ms=7 --logits-processor=p=m:f
         --catalog=c=items.txt --catalog-scores=renormalized
-        --tensor-parallel-size=2 --step-timeout-seconds=9"""
+        --tensor-parallel-size=2 --step-timeout-seconds=9 --lora-dir=l"""
     changed, default = config_for(*flags.split()), config_for()
     assert default == EngineConfig()
     assert changed.loras == {"a": "x=y", "b": "z"}
@@ -46,6 +46,7 @@ def test_every_engine_setting_has_a_flag_and_keeps_its_default():
         ("--max-beam-width=8 --max-batch-size=4", "max_beam_width 8 is more than max_batch_size 4"),
         ("--kv-cache-tokens=0", "kv_cache_tokens is 0"),
         ("--catalog=shop=absent.txt", "there is no file absent.txt"),
+        ("--lora-dir=absent", "--lora-dir is absent, but there is no such folder"),
         ("--lora=adapter", "must be NAME=PATH"),
         ("--lora=a=x --lora=a=y", "'a' twice"),
         ("--no-openai --api-key=k", "--api-key"),

@@ -34,7 +34,7 @@ _COUNTS = {
     "kv_cache_tokens": "size of the KV cache (default: from free memory)",
     "stream_interval_ms": "the longest that a stream's tokens are gathered (default: %(default)s)",
     "num_draft_tokens": "speculation for requests that do not say (default: %(default)s, off)",
-    "lora_cache_bytes": "room for adapters sent as tensors (default: %(default)s)",
+    "lora_cache_bytes": "room for adapters sent or loaded while serving (default: %(default)s)",
     "engines_per_device": "engines that share the threads and memory (default: %(default)s)",
     "tensor_parallel_size": "GPUs, or CPU processes, that hold the model (default: %(default)s)",
     "step_timeout_seconds": "a step that hangs this long stops the engine; 0 never does "
@@ -108,6 +108,12 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
         help="a PEFT adapter, by folder or hub name; may be repeated",
     )
     group.add_argument(
+        "--lora-dir",
+        type=not_blank,
+        metavar="FOLDER",
+        help="let callers load adapters from inside this folder, and unload any, while serving",
+    )
+    group.add_argument(
         "--catalog",
         dest="catalogs",
         action="append",
@@ -150,6 +156,7 @@ def engine_config_from(arguments: argparse.Namespace) -> EngineConfig:
     loras = _parse_pairs("--lora", "NAME=PATH", arguments.loras)
     # No shell expands the tilde in NAME=~/adapter after a flag.
     settings["loras"] = {name: os.path.expanduser(path) for name, path in loras.items()}
+    settings["lora_dir"] = arguments.lora_dir and os.path.expanduser(arguments.lora_dir)
     catalogs = _parse_pairs("--catalog", "NAME=FILE", arguments.catalogs)
     settings["catalogs"] = {name: os.path.expanduser(path) for name, path in catalogs.items()}
     settings["logits_processors"] = _parse_pairs(
@@ -171,8 +178,11 @@ def with_folders_renamed(config: EngineConfig, rename: Callable[[str], str]) -> 
     for name, path in config.catalogs.items():
         if not os.path.isfile(path):
             raise ConfigError(f"Catalogue {name} cannot be loaded: there is no file {path}.")
+    if config.lora_dir and not os.path.isdir(config.lora_dir):
+        raise ConfigError(f"--lora-dir is {config.lora_dir}, but there is no such folder.")
     return replace(
         config,
+        lora_dir=config.lora_dir and rename(config.lora_dir),
         catalogs={name: os.path.abspath(path) for name, path in config.catalogs.items()},
         model=renamed(config.model),
         draft_model=config.draft_model and renamed(config.draft_model),

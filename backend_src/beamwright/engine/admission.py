@@ -43,6 +43,7 @@ class Admission:
             max_num_tokens=runner.max_num_tokens,
             logits_processors=tuple(config.logits_processors),
         )
+        self.adapters = runner.model.adapters
         self.defaults = CheckpointDefaults.load(config, tokenizer, runner.vocab_size)
         self._prompts = PromptReader(self.limits, runner.model.encoder, self.defaults, tokenizer)
         catalogs = config.catalogs, self._prompts.writes_space

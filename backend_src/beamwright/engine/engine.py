@@ -22,6 +22,7 @@ from beamwright.engine.loop import Control, EngineLoop, Message
 from beamwright.engine.watchdog import Watchdog
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import BeamwrightError, EngineStoppedError, OverloadedError
+from beamwright.models.lora.store import AdapterStore
 from beamwright.outputs import EngineStats
 from beamwright.request import Request
 
@@ -61,6 +62,10 @@ class Engine:
     @property
     def is_alive(self) -> bool:
         return self._parts is not None
+
+    @property
+    def adapters(self) -> AdapterStore:
+        return self._check_open().adapters
 
     def stats(self) -> EngineStats:
         if parts := self._parts:

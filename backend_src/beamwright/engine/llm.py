@@ -124,6 +124,14 @@ class LLM:
         """Adds or replaces one, from a file or a list, and returns its `catalog_version`."""
         return self.engine.load_catalog(name, items)
 
+    def load_lora_adapter(self, name: str, path: str, *, load_inplace: bool = False) -> None:
+        """From a folder inside `lora_dir`. Requests that have begun keep the weights they had."""
+        with self.engine.adapters.loading(name, str(path), load_inplace):
+            pass
+
+    def unload_lora_adapter(self, name: str) -> None:
+        self.engine.adapters.unload(name)
+
     def close(self) -> None:
         self._finalizer()
 

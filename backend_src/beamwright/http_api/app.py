@@ -16,15 +16,22 @@ from beamwright.http_api.audio import routes as audio
 from beamwright.http_api.backend import Backend
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.logged_requests import LoggedRequests
+from beamwright.http_api.openai import adapters, tokenizing
 from beamwright.http_api.openai import routes as openai
-from beamwright.http_api.openai import tokenizing
 from beamwright.http_api.responses import routes as responses
 from beamwright.http_api.responses.store import ResponseStore
 from beamwright.http_api.settings import OpenAISettings
 from beamwright.triton_backend.request_log import ROUTES_PREFIX_VARIABLE, RequestLog
 from beamwright_client import ClientError
 
-_GUARDED = (openai.router, tokenizing.router, responses.router, anthropic.router, audio.router)
+_GUARDED = (
+    openai.router,
+    tokenizing.router,
+    adapters.router,
+    responses.router,
+    anthropic.router,
+    audio.router,
+)
 _METRICS_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 

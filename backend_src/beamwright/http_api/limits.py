@@ -3,6 +3,7 @@
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 80 * 2**20
 """Of a chat, on a server that takes images."""
+MAX_ADAPTER_BODY_BYTES = 2**16
 STALL_SECONDS = 120
 """A caller who reads nothing for this long loses the connection, and what waited for it."""
 MAX_CHOICES = 4096

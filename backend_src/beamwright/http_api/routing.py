@@ -1,8 +1,10 @@
 """What each dialect's routes do with a request."""
 
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
@@ -13,6 +15,8 @@ from beamwright.http_api.generation.response import GeneratedResponse, ReplyWrit
 from beamwright.http_api.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 from beamwright.http_api.logged_requests import Outcome
 from beamwright.http_api.served_model import ServedModel
+from beamwright.triton_backend.adapters.config import ADAPTERS_MODEL, NAMES
+from beamwright_client import ClientError
 
 T = TypeVar("T")
 
@@ -34,10 +38,33 @@ async def with_body(
     may_hold_images: bool = False,
 ) -> T:
     """Parsing and `work`, which may tokenize, run off the event loop."""
-    model: ServedModel = await request.app.state.backend.model()
+    model = await current_model(request)
     has_images = model.takes_images and may_hold_images
     raw = await read_body(request, MAX_BODY_BYTES_WITH_IMAGES if has_images else MAX_BODY_BYTES)
     return await run_in_threadpool(lambda: work(parse_body(kind, raw), model))
+
+
+async def current_model(request: Request) -> ServedModel:
+    """With the adapters that Triton has now, whoever loaded them."""
+    model: ServedModel = await request.app.state.backend.model()
+    if not model.has_lora_dir:
+        return model
+    return replace(model, adapters=await ask_adapters_model(request, action="list"))
+
+
+async def ask_adapters_model(request: Request, **values: str | bool) -> tuple[str, ...]:
+    """Returns the names that are loaded afterwards."""
+    inputs = {
+        name: np.array([[value]], object if isinstance(value, str) else bool)
+        for name, value in values.items()
+    }
+    try:
+        outputs = await request.app.state.backend.client.infer(ADAPTERS_MODEL, inputs)
+    except ClientError as error:
+        if error.code == "NOT_FOUND":
+            raise ApiError(404, error.reason) from None
+        raise
+    return tuple(name.decode() for name in outputs[NAMES.name].flat)
 
 
 async def read_body(request: Request, limit: int) -> bytes:

@@ -27,6 +27,8 @@ class ServedModel:
     """The Triton model that takes token ids."""
     takes_images: bool
     adapters: tuple[str, ...]
+    has_lora_dir: bool = False
+    """If so, `adapters` may have changed since the start."""
     tokenizer: Tokenizer
     template: ChatTemplate | None
     reasoning_end: str | None
@@ -75,6 +77,7 @@ class ServedModel:
             entry_point=entry_point,
             takes_images=takes_images,
             adapters=tuple(json.loads(core_parameters.get("loras") or "{}")),
+            has_lora_dir=bool(core_parameters.get("lora_dir")),
             tokenizer=tokenizer,
             template=chat,
             max_seq_len=int(core_parameters.get("max_seq_len") or 0) or None,

@@ -64,7 +64,8 @@ def _load_on_gpu(config: EngineConfig, device: torch.device, ranks: Ranks) -> li
 def _prepare(config: EngineConfig, device: torch.device, ranks: Ranks) -> list[PreparedModel]:
     models = [served := PreparedModel(config, device, ranks=ranks)]
     if config.draft_model and not ranks.rank:
-        own = replace(config, model=config.draft_model, revision=None, loras={}, max_seq_len=None)
+        own = replace(config, model=config.draft_model, revision=None, max_seq_len=None)
+        own = replace(own, loras={}, lora_dir=None)
         models.append(PreparedModel(own, device, served.layout.tables))
         if not _reads_alike(served.encoder, models[1].encoder):
             raise ConfigError(

@@ -17,7 +17,7 @@ from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.response import WhileConnected, data_event, send_events
 from beamwright.http_api.generation.tallies import tallied_results
 from beamwright.http_api.logged_requests import Outcome
-from beamwright.http_api.routing import body_chunks
+from beamwright.http_api.routing import body_chunks, current_model
 from beamwright.http_api.served_model import ServedModel
 from beamwright.media.audio import read_audio
 from beamwright.media.transcription import EXACT_FEATURES, TranscriptionJob
@@ -43,7 +43,7 @@ async def _translate(request: Request) -> Response:
 
 async def _reply(request: Request, task: str) -> Response:
     backend = request.app.state.backend
-    model: ServedModel = await backend.model()
+    model = await current_model(request)
     if (whisper := model.whisper) is None:
         raise InvalidRequestError(f"{model.name} is not a Whisper model, so it takes no audio.")
     parts = await read_parts(request, body_chunks(request, limits.MAX_AUDIO_BYTES))

@@ -101,7 +101,7 @@ def named_event(name: str, /, **values: Any) -> bytes:
     return f"event: {name}\n".encode() + data_event({"type": name, **values})
 
 
-def json_bytes(document: JsonObject) -> bytes:
+def json_bytes(document: JsonObject | list[JsonObject]) -> bytes:
     # Only ASCII: some clients split a stream into lines at U+2028 and U+0085 too.
     return to_json(document, ensure_ascii=True, inf_nan_mode="null", fallback=_as_list)
 

@@ -7,7 +7,7 @@ from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.openai.choices import ChatWriter, CompletionWriter
 from beamwright.http_api.openai.plans import chat_plan, completion_plan
 from beamwright.http_api.openai.schemas import ChatBody, CompletionBody
-from beamwright.http_api.routing import generate
+from beamwright.http_api.routing import current_model, generate
 from beamwright.http_api.served_model import ServedModel
 
 router = APIRouter(prefix="/v1")
@@ -15,13 +15,13 @@ router = APIRouter(prefix="/v1")
 
 @router.get("/models")
 async def _list_models(request: Request) -> Response:
-    model = await request.app.state.backend.model()
+    model = await current_model(request)
     return JSONResponse({"object": "list", "data": [_card(name, model) for name in model.names]})
 
 
 @router.get("/models/{name:path}")
 async def _get_model(name: str, request: Request) -> Response:
-    model = await request.app.state.backend.model()
+    model = await current_model(request)
     return JSONResponse(_card(model.adapter_for(name) or model.name, model))
 
 

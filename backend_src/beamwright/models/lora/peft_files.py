@@ -7,11 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import regex
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import cached_file
 
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_PATTERN_SECONDS = 1
 _MATRIX_KEY = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_[AB]\.weight")
 _UNSERVED_OPTIONS = (
     *("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices", "target_parameters"),
@@ -30,7 +35,7 @@ def read_peft_adapter(source: str) -> dict[str, tuple[Tensor, Tensor]]:
     """A and scaled B by layer name, from a folder or a hub name."""
     options = _read_options(source)
     _check_options(options)
-    path = _find(source, "adapter_model.safetensors", "adapter_model.bin")
+    path = _find(source, WEIGHTS_FILE, "adapter_model.bin")
     is_pickle = path.endswith(".bin")
     state = (
         torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
@@ -45,7 +50,7 @@ def read_peft_adapter(source: str) -> dict[str, tuple[Tensor, Tensor]]:
 def _read_options(source: str) -> Any:
     if source.startswith(("/", ".")) and not Path(source).is_dir():
         raise ValueError("it is not a folder.")
-    path = Path(_find(source, "adapter_config.json"))
+    path = Path(_find(source, CONFIG_FILE))
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -85,14 +90,23 @@ def _layers_of(state: Mapping[str, Tensor]) -> list[str]:
 def _matrix(state: Mapping[str, Tensor], key: str) -> Tensor:
     if key not in state or state[key].ndim != 2 or not state[key].numel():
         raise ValueError(f"it lacks the matrix {key}.")
-    return state[key].detach().float()
+    return state[key].detach().to(torch.float32, copy=True)  # The file may be mapped.
 
 
 def _scale(options: Mapping[str, Any], layer: str, rank: int) -> float:
     """The rank is the matrices' own, so `rank_pattern` needs no reading."""
     patterns = options.get("alpha_pattern") or {}
-    matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", layer))
+    matches = (alpha for key, alpha in patterns.items() if _is_named_by(key, layer))
     alpha = next(matches, options.get("lora_alpha"))
     if not isinstance(alpha, int | float):
         raise ValueError(f"its lora_alpha is {alpha!r}, but must be a number.")
     return alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
+
+
+def _is_named_by(pattern: str, layer: str) -> bool:
+    """Unlike `re`, this lets the engine's thread run meanwhile, and gives up."""
+    whole = rf"(.*\.)?({pattern})"
+    try:
+        return bool(regex.fullmatch(whole, layer, concurrent=True, timeout=_PATTERN_SECONDS))
+    except (regex.error, TimeoutError) as error:
+        raise ValueError(f"its alpha_pattern {pattern[:100]!r} fails: {error}.") from error

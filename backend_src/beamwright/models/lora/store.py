@@ -1,16 +1,20 @@
 """The adapters a request can choose: the server's by name, and those sent before by task id."""
 
+import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from beamwright.engine_config import EngineConfig
-from beamwright.errors import InvalidRequestError
+from beamwright.errors import ConfigError, InvalidRequestError, NotFoundError
 from beamwright.models.lora.adapter import Adapter, make_adaptable
 from beamwright.models.lora.directory import AdapterDirectory
+from beamwright.models.lora.lora_dir import LoraDir
 from beamwright.models.lora.peft_files import read_peft_adapter
 from beamwright.models.lora.wire import WireLayout
 from beamwright.models.support import failures_as
@@ -18,8 +22,12 @@ from beamwright.models.weights.loading import LoadedModel
 from beamwright.models.weights.projections import Part
 from beamwright.sampling_config import SamplingConfig
 
+MAX_NAME_LENGTH = 256
+MAX_LOADED_ADAPTERS = 1024
 _ENTRY_BYTES = 2048
 """About what Python needs for one adapted layer. It bounds the count of very small adapters."""
+
+logger = logging.getLogger(__name__)
 
 
 class AdapterStore:
@@ -35,12 +43,54 @@ class AdapterStore:
         self._layout = WireLayout(self._parts)
         self._has_encoder = loaded.module.config.is_encoder_decoder
         self._sent = _TaskCache(config.lora_cache_bytes)
-        self._named = {}
+        self._local_name, self._capacity = loaded.local_name, config.lora_cache_bytes
+        self._named: dict[str, Adapter] = {}
+        """Replaced whole and never changed, so that readers need no lock."""
         for name, source in config.loras.items():
             with failures_as(f"Cannot load LoRA adapter {name} from {source}"):
-                matrices = read_peft_adapter(str(source))
-                local = {loaded.local_name(layer): pair for layer, pair in matrices.items()}
-                self._named[name] = Adapter(local, self._parts, self.directory)
+                self._named[name] = self._from_peft(read_peft_adapter(str(source)))
+        # A float32 file is twice what a 16-bit model keeps of it, and each rank keeps a share.
+        most_bytes = 4 * self._capacity
+        self._lora_dir = LoraDir(str(config.lora_dir), most_bytes) if config.lora_dir else None
+        self._costs: dict[str, int] = {}
+        """Of the adapters from `lora_dir`. Those of the start had room made for them."""
+        self._changing = threading.Lock()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._named)
+
+    @contextmanager
+    def loading(self, name: str, path: str, inplace: bool) -> Iterator[Adapter]:
+        """Reads an adapter, and serves it once the block has ended without an error."""
+        lora_dir = self._require_lora_dir()
+        if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+            allowed = f"1 to {MAX_NAME_LENGTH} printable characters"
+            raise InvalidRequestError.for_field("lora_name", name, allowed)
+        with self._changing:
+            if name in self._named and not inplace:
+                raise InvalidRequestError(
+                    f"The adapter {name!r} has already been loaded. Set load_inplace to replace it."
+                )
+            folder = lora_dir.find(path)
+            try:
+                with failures_as(f"Cannot load LoRA adapter {name!r} from {path!r}"):
+                    adapter = self._from_peft(lora_dir.read(folder))
+                    self._check_room(costs := self._costs | {name: _cost(adapter)})
+            except ConfigError as error:
+                raise InvalidRequestError(str(error)) from error
+            yield adapter
+            self._serve(self._named | {name: adapter}, costs)
+            logger.info(f"Adapter {name} is loaded, with the digest {adapter.digest.hex()[:16]}.")
+
+    def unload(self, name: str) -> None:
+        """A request that holds the adapter keeps it to its end."""
+        self._require_lora_dir()
+        with self._changing:
+            if name not in self._named:
+                raise NotFoundError(f"The adapter {name[:MAX_NAME_LENGTH]!r} cannot be found.")
+            self._serve(_without(self._named, name), _without(self._costs, name))
+            logger.info(f"Adapter {name} is unloaded.")
 
     def adapter_for(self, sampling: SamplingConfig) -> Adapter | None:
         """Any thread may call this."""
@@ -79,19 +129,40 @@ class AdapterStore:
         return Adapter(matrices, self._parts, self.directory)
 
     def _by_name(self, name: str) -> Adapter:
-        if name not in self._named:
-            allowed = ", ".join(self._named)
+        if name not in (named := self._named):
+            allowed = ", ".join(named)
             raise InvalidRequestError.for_field(
                 "lora_name", name, f"one of {allowed}" if allowed else "unset, as none is loaded"
             )
-        return self._named[name]
+        return named[name]
+
+    def _from_peft(self, matrices: Mapping[str, tuple[Tensor, Tensor]]) -> Adapter:
+        return self.fit({self._local_name(layer): pair for layer, pair in matrices.items()})
+
+    def _require_lora_dir(self) -> LoraDir:
+        if self._lora_dir is None:
+            raise InvalidRequestError("Adapters load and unload only with a lora_dir.")
+        return self._lora_dir
+
+    def _check_room(self, costs: Mapping[str, int]) -> None:
+        if len(costs) > MAX_LOADED_ADAPTERS:
+            raise ValueError(f"{MAX_LOADED_ADAPTERS} are loaded, which is the limit.")
+        if (total := sum(costs.values())) > self._capacity:
+            raise ValueError(
+                f"the loaded adapters would take {total} bytes with it, "
+                f"but lora_cache_bytes is {self._capacity}."
+            )
+
+    def _serve(self, named: dict[str, Adapter], costs: dict[str, int]) -> None:
+        self._named, self._costs = named, costs
+        self._sent.reserve(sum(costs.values()))
 
 
 class _TaskCache:
     """Drops the least recently used first. A request that holds an adapter keeps it to its end."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._used = capacity, 0
+        self._capacity, self._used, self._reserved = capacity, 0, 0
         self._adapters: OrderedDict[int, Adapter] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -106,10 +177,11 @@ class _TaskCache:
             return self._adapters[task_id]
 
     def put(self, task_id: int, adapter: Adapter) -> Adapter:
-        if _cost(adapter) > self._capacity:
+        if _cost(adapter) > self._capacity - self._reserved:
+            taken = f", of which loaded adapters take {self._reserved}" if self._reserved else ""
             raise InvalidRequestError(
                 f"The adapter in lora_weights takes {_cost(adapter)} bytes, "
-                f"but lora_cache_bytes is {self._capacity}."
+                f"but lora_cache_bytes is {self._capacity}{taken}."
             )
         with self._lock:
             if earlier := self._adapters.pop(task_id, None):
@@ -118,9 +190,21 @@ class _TaskCache:
                 adapter = earlier if earlier.digest == adapter.digest else adapter
             self._adapters[task_id] = adapter
             self._used += _cost(adapter)
-            while self._used > self._capacity:
-                self._used -= _cost(self._adapters.popitem(last=False)[1])
+            self._evict()
         return adapter
+
+    def reserve(self, num_bytes: int) -> None:
+        with self._lock:
+            self._reserved = num_bytes
+            self._evict()
+
+    def _evict(self) -> None:
+        while self._used > self._capacity - self._reserved:
+            self._used -= _cost(self._adapters.popitem(last=False)[1])
+
+
+def _without(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key != name}
 
 
 def _cost(adapter: Adapter) -> int:

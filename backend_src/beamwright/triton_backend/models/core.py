@@ -9,6 +9,7 @@ from beamwright.errors import BeamwrightError
 from beamwright.logits_limit import check_logits_size
 from beamwright.request import Request
 from beamwright.triton_backend import lifecycle
+from beamwright.triton_backend.adapters.listener import AdapterListener
 from beamwright.triton_backend.config.parameters import read_engine_config
 from beamwright.triton_backend.core.dispatcher import Dispatcher
 from beamwright.triton_backend.core.metrics import Metrics
@@ -32,6 +33,9 @@ class TritonPythonModel:
 
             self._engine = Engine(config)
             ModelLog.lines.show_notices()
+            self._adapter_listener = (
+                AdapterListener(args["model_name"], self._engine) if config.lora_dir else None
+            )
             self._delivery = _delivery_of(model_config)
             self._outputs = declared_outputs(model_config)
             num_instances = count_instances(model_config)
@@ -57,6 +61,8 @@ class TritonPythonModel:
     def finalize(self) -> None:
         if self._siblings:
             self._siblings.close()
+        if self._adapter_listener:
+            self._adapter_listener.close()
         self._dispatcher.close()
         self._metrics.close()
 

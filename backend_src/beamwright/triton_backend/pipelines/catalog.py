@@ -7,6 +7,7 @@ from types import MappingProxyType
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.fields import LIST, MATRIX, SCALAR
+from beamwright.triton_backend.adapters.config import adapters_model
 from beamwright.triton_backend.config import model_configs as models
 from beamwright.triton_backend.config import tensors
 from beamwright.triton_backend.config.model_configs import Model
@@ -74,7 +75,9 @@ def models_of(
     if pipeline not in PIPELINES:
         raise ConfigError(f"pipeline is {pipeline!r}, but must be one of {', '.join(PIPELINES)}.")
     if generation_url is None:
-        return MODELS_OF[pipeline](config, decoupled)
-    if pipeline != "disaggregated":
+        own = MODELS_OF[pipeline](config, decoupled)
+    elif pipeline == "disaggregated":
+        own = disaggregated_models(config, decoupled, generation_url)
+    else:
         raise ConfigError(f"generation_url needs the disaggregated pipeline, not {pipeline}.")
-    return disaggregated_models(config, decoupled, generation_url)
+    return [*own, adapters_model(own)] if config.lora_dir else own

@@ -22,10 +22,15 @@ _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # By name, since Triton adds its classes to pb_utils only after it has imported the model.
 _CODES: dict[type, str] = {
     errors.InvalidRequestError: "INVALID_ARG",
+    errors.NotFoundError: "NOT_FOUND",
     errors.OverloadedError: "UNAVAILABLE",
     errors.EngineStoppedError: "UNAVAILABLE",
     errors.RequestTimeoutError: "UNAVAILABLE",
 }
+
+
+def code_of(error: Exception) -> str:
+    return error.code if isinstance(error, CalleeError) else _CODES.get(type(error), "INTERNAL")
 
 
 def read_inputs(request: Any, has_batch_axis: bool = True) -> dict[str, np.ndarray]:
@@ -89,7 +94,7 @@ class Reply:
         if not isinstance(error, errors.BeamwrightError):
             pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
             message = f"The server failed on this request: {error!r}"
-        code = error.code if isinstance(error, CalleeError) else _CODES.get(type(error), "INTERNAL")
+        code = code_of(error)
         if self.parameters.get(ERROR_CODES):
             message = f"[{code}] {message}"
         with self._lock:

@@ -56,7 +56,7 @@ def capture_graphs(runner: ModelRunner) -> DecodeGraphs | None:
         for bucket in reversed(graphs.buckets):
             graphs.capture(bucket, has_adapters=False)
             # Otherwise the first step to need one captures it: most servers see no adapter.
-            if config.loras:
+            if config.loras or config.lora_dir:
                 graphs.capture(bucket, has_adapters=True)
     except RuntimeError as error:
         message = f"Capturing CUDA graphs failed: {one_line(error)}. {GRAPH_ADVICE}"
