@@ -63,8 +63,8 @@ def test_the_manuals_file_is_read(parse):
     assert (got.restart, got.enable_kv_cache_reuse, got.max_batch_size) == (True, False, 64)
 
 
-@pytest.mark.parametrize("content", ["", "# Nothing yet\n", "---\n"])
-def test_an_empty_file_changes_nothing(parse, content):
+@pytest.mark.parametrize("content", ["{}", "# Nothing yet\n", "---\n"])
+def test_a_file_with_no_flags_changes_nothing(parse, content):
     assert parse(content).max_batch_size == 256
 
 
@@ -78,10 +78,10 @@ def test_the_command_line_wins_over_variables_and_they_over_the_file(parse):
 def test_service_variables_are_passed_over_and_a_mistyped_one_is_named(parse, capsys):
     links = {"PORT": "tcp://10.0.0.1:80", "OPENAI_PORT": "tcp://10.0.0.2:80"}
     links |= {"SERVICE_HOST": "10.0.0.1", "SERVICE_PORT_GRPC": "1", "PORT_80_TCP_ADDR": "10.0.0.1"}
-    assert parse("", **links, TEST_KERNELS="cpu").openai_port == 9000
+    assert parse("{}", **links, TEST_KERNELS="cpu").openai_port == 9000
     assert parse("port: 81", command="openai").port == 81
     assert capsys.readouterr().err == ""
-    parse("", APIKEY="s3cret")
+    parse("{}", APIKEY="s3cret")
     warning = "Warning: BEAMWRIGHT_APIKEY names no flag of beamwright serve.\n"
     assert capsys.readouterr().err == warning
 
@@ -90,6 +90,7 @@ def test_service_variables_are_passed_over_and_a_mistyped_one_is_named(parse, ca
     ("content", "cause"),
     [
         ("model: a\napikey: s3cret", "line 2: 'apikey' is no flag here"),
+        ("\n", "it is empty"),
         ("config: other.yaml", "'config' is no flag here"),
         ("{api-key:s3cret}", "'api-key' is no flag here"),
         ("api-key:s3cret", "`flag: value`"),
@@ -116,4 +117,4 @@ def test_a_bad_file_is_refused_by_name_and_no_key_is_quoted(refusal, content, ca
 
 @pytest.mark.parametrize("variable", ["API_KEY", "TRITON_API_KEY", "HTTP_PORT"])
 def test_an_empty_variable_is_refused_by_name(refusal, variable):
-    assert refusal("", **{variable: ""}).endswith(f"(from BEAMWRIGHT_{variable})")
+    assert refusal("{}", **{variable: ""}).endswith(f"(from BEAMWRIGHT_{variable})")

@@ -6,6 +6,7 @@ import io
 import json
 import socket
 import ssl
+import subprocess
 import threading
 import urllib.error
 import urllib.request
@@ -31,10 +32,11 @@ from tests.launch.serving import (
     ask_for_classes_of_text,
     coming_back,
     open_stream,
+    status_of,
     triton_of,
 )
 from tests.support.footprint import Footprint, words_of
-from tests.support.server import HOST, running_server, wait_until
+from tests.support.server import BEAMWRIGHT, HOST, free_ports, running_server, wait_until
 
 KEY, TRITON_KEY = "0123", "t:r,i=t'o\"n%s"
 SITE = "https://app.example.test"
@@ -257,6 +259,40 @@ def test_the_disaggregation_peer_sends_the_key(server, ca, monkeypatch):
         generate()
     monkeypatch.setenv("BEAMWRIGHT_TRITON_API_KEY", TRITON_KEY)
     assert generate()[0]["output_ids"].ravel()[:2].tolist() == [5, 6]
+
+
+@pytest.mark.extended
+def test_a_disaggregated_server_reaches_it(server, model_flags, ca):
+    flags = ["--pipeline=disaggregated", f"--generation-url={server.grpc_url}"]
+    flags += [f"--ssl-ca-certs={ca}", f"--triton-api-key={TRITON_KEY}"]
+    with (
+        running_server(*model_flags, *flags) as front,
+        Client(front.grpc_url, api_key=TRITON_KEY) as split,
+        Client(server.grpc_url, api_key=TRITON_KEY, ca_certs=ca) as whole,
+    ):
+        assert split.generate("Hi", max_tokens=8).text == whole.generate("Hi", max_tokens=8).text
+
+
+@pytest.mark.extended
+def test_routes_of_their_own_reach_it_and_serve_on_after_sigterm(server, fetch, ca):
+    (port,) = free_ports(1)
+    flags = [f"--triton={server.grpc_url}", f"--ssl-ca-certs={ca}", f"--port={port}"]
+    flags += [f"--triton-api-key={TRITON_KEY}", "--served-model-name=tiny"]
+    alone = replace(server, openai_url=f"http://{HOST}:{port}/v1")
+
+    def health():
+        with contextlib.suppress(OSError):
+            return status_of(alone, "/health")
+
+    with subprocess.Popen([*BEAMWRIGHT, "openai", *flags, "--shutdown-delay-seconds=5"]) as routes:
+        try:
+            wait_until(lambda: health() == 200, 120)
+            routes.terminate()
+            wait_until(lambda: health() == 503)
+            assert (status_of(alone, "/live"), complete(alone, fetch).status) == (200, 200)
+            assert routes.wait(30) == 0
+        finally:
+            routes.kill()
 
 
 def test_only_the_allowed_origin_may_read_answers(server, fetch):

@@ -124,6 +124,8 @@ def _compose(stream: IO[bytes]) -> yaml.Node | None:
     content = stream.read(_MOST_BYTES + 1)
     if len(content) > _MOST_BYTES:
         raise ValueError(f"it has more than {_MOST_BYTES} bytes")
+    if not content.strip():  # As a command that failed leaves it. Its keys would be missing.
+        raise ValueError("it is empty")
     try:
         return yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

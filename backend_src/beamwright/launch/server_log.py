@@ -18,7 +18,8 @@ _NOISE = re.compile(
     r"to allocate pinned system memory|CudaDriverHelper has not been initialized"
     r"|CUDA memory pool|\bNVML\b|\bDCGM\b|dcgm|Cannot get CUDA device count"
     r"|unable to create stream for ensemble: CUDA driver|^Signal \(15\) received|^\s*$"
-    r"|failed to load model 'shutting_down'"
+    # The launcher's doing, and what it has said already.
+    r"|failed to load model 'shutting_down'|^Warning: --host "
 )
 _OUR_REFUSAL = re.compile(f"(?:{LOAD_FAILURE_PREFIX}|^beamwright: )(.+)")
 _OTHER_FAILURE = re.compile(r'((?:error while loading shared|failed to (?:load|start)) [^\\"\n]+)')
