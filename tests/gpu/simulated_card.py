@@ -18,7 +18,6 @@ import pytest
 import torch
 import triton
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
 from beamwright.engine.engine import Engine
@@ -50,7 +49,12 @@ def _card_of(tensor):
 
 
 def _tensors_in(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """torch's `tree_leaves` would take half of a simulated step's time."""
+    if isinstance(values, dict):
+        return _tensors_in(list(values.values()))
+    if isinstance(values, list | tuple):
+        return [tensor for each in values for tensor in _tensors_in(each)]
+    return [values] if isinstance(values, torch.Tensor) else []
 
 
 def _placed(result, card):

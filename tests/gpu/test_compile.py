@@ -1,9 +1,9 @@
 """Real cubins for Ampere and Hopper, which show faults that the interpreter lets through."""
 
+import functools
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from beamwright.kernels.gpu import attention_layout
 from beamwright.kernels.gpu.launch import Kernel
 from beamwright.kernels.interface import AttentionBatch
 from scripts.bench.harness import ROOT
+from tests.support.marks import extended
 
 MODELS_BY_CAPABILITY = {
     80: ("llama-3-8b", "gemma-2-9b", "mixers", "4-bit", "t5"),
@@ -23,6 +24,7 @@ MOST_SPILLED_BYTES = 16
 """A thread's. ptxas may spill a few words even with registers to spare."""
 
 
+@functools.cache
 def compile_for(capability):
     command = [sys.executable, "-m", "tests.gpu.cross_compile", str(capability)]
     command += MODELS_BY_CAPABILITY[capability]
@@ -31,15 +33,9 @@ def compile_for(capability):
     return json.loads(done.stdout)
 
 
-@pytest.fixture(scope="module")
-def reports():
-    with ThreadPoolExecutor() as pool:
-        return {each: pool.submit(compile_for, each) for each in MODELS_BY_CAPABILITY}
-
-
-@pytest.fixture(params=MODELS_BY_CAPABILITY, ids="sm_{}".format)
-def compiled(request, reports):
-    return reports[request.param].result()
+@pytest.fixture(params=[extended(80), 90], ids="sm_{}".format)
+def compiled(request):
+    return compile_for(request.param)
 
 
 def test_every_kernel_compiles(compiled):
@@ -65,8 +61,8 @@ def test_attention_uses_tensor_cores_except_in_float32(compiled):
             assert each["tensor_cores"] == (each["model"] != "gpt2")
 
 
-def test_fp8_weights_get_fp8_products(reports):
-    products = [each for each in reports[90].result() if each["kernel"] == "_multiply_quantized"]
+def test_fp8_weights_get_fp8_products():
+    products = [each for each in compile_for(90) if each["kernel"] == "_multiply_quantized"]
     # For a few rows, Triton widens FP8 to halves, whose products are the same.
     assert not products[1]["fp8_products"] and products[3]["fp8_products"]
 
