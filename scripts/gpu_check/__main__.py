@@ -31,7 +31,7 @@ _KERNEL_TESTS = tuple(
 )
 _ENGINE_TESTS = tuple(
     f"tests/gpu/test_{name}.py"
-    for name in ("engine", "families", "steps", "start_up", "simulated_card")
+    for name in ("engine", "families", "steps", "start_up", "ranks", "simulated_card")
 )
 _BENCHMARKS = ("-m", "scripts.gpu_check.benchmarks")
 

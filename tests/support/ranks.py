@@ -4,12 +4,14 @@ import multiprocessing
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from beamwright import LLM
 from beamwright.worker.hardware import share_threads
 from beamwright.worker.ranks.follower import follow
 from beamwright.worker.ranks.rendezvous import Rendezvous
+from tests.support.engines import run_together, tokens_of
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([__name__, "beamwright.kernels.cpu"])
@@ -48,3 +50,23 @@ def sharded_llm(model, size, **settings):
     finally:
         share_threads.cache_clear()
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def one_and_several(model, size, **settings):
+    with sharded_llm(model, 1, **settings) as alone, sharded_llm(model, size, **settings) as shared:
+        yield alone, shared
+
+
+def model_of(llm):
+    return llm.engine.control(lambda batch: batch.runner.model).result()
+
+
+def assert_same_answers(llm, other):
+    prompt, fields = list(range(5, 45)), {"max_tokens": 6, "end_id": -1}
+    asked = {"return_generation_logits": True}, {"beam_width": 3}
+    requests = [(prompt, fields | each) for each in asked]
+    (greedy, beams), expected = (run_together(each.engine, requests) for each in (llm, other))
+    logits = (np.stack(each.sequences[0].generation_logits) for each in (greedy, expected[0]))
+    np.testing.assert_allclose(*logits, atol=2e-4)
+    assert [tokens_of(greedy), tokens_of(beams)] == list(map(tokens_of, expected))

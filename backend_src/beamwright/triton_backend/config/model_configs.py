@@ -45,8 +45,9 @@ def core(
     inputs: Sequence[TensorSpec] = tensors.CORE_INPUTS,
     outputs: Sequence[TensorSpec] = tensors.CORE_OUTPUTS,
 ) -> Model:
-    # KIND_AUTO is one instance on each GPU, or one on the CPU. A named device is the engine's own.
-    kind = "KIND_AUTO" if config.device in ("auto", "cuda") else "KIND_CPU"
+    # KIND_AUTO is one instance on each GPU, or one on the CPU. Otherwise the engine finds its own.
+    is_placed = config.device in ("auto", "cuda") and config.tensor_parallel_size == 1
+    kind = "KIND_AUTO" if is_placed else "KIND_CPU"
     return python_model(name, "core", engine_parameters(config), inputs, outputs, decoupled, kind)
 
 

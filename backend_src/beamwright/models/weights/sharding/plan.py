@@ -74,6 +74,7 @@ class ShardingPlan:
         cuts_ends = (
             isinstance(embedding, nn.Embedding)
             and is_linear(head)
+            and not any(name.endswith("bias") for name in model.all_tied_weights_keys)
             and not (model.config.is_encoder_decoder or self._family in _WHOLE_EMBEDDINGS)
         )
         for path, module in model.named_modules(remove_duplicate=False):
@@ -88,6 +89,9 @@ class ShardingPlan:
                     self._cut_and_gather(path, module)
             elif may_pair and (styles := self._paired_styles(model, path, module)):
                 self._cut_block(path, module, styles)
+        for name, source in model.all_tied_weights_keys.items():
+            if self.cuts.get(name) != self.cuts.get(source):
+                raise ValueError(f"{name} is tied to {source}, so tensor_parallel_size must be 1.")
 
     def _paired_styles(self, model: Any, path: str, block: nn.Module) -> dict[str, str]:
         """By the names of its layers and weights. Empty if it cannot be paired."""
