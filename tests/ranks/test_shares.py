@@ -65,7 +65,10 @@ def test_a_rank_reads_and_holds_its_share(tiny, whole_reads, architecture):
     assert_shares_make_the_whole(tiny(architecture), most=1.25 if architecture == "gpt2" else 1.1)
     whole_reads.clear()
     load(tiny(architecture), Ranks(1, 2))
-    assert all(size <= 1024 or re.search(r"wpe|experts\.[23]\.", name) for name, size in whole_reads.items())
+    assert all(
+        size <= 1024 or re.search(r"wpe|experts\.[23]\.", name)
+        for name, size in whole_reads.items()
+    )
     assert whole_reads
 
 
@@ -117,9 +120,7 @@ def test_served_ranks_hold_their_share_of_weights_and_cache(tiny, tmp_path, case
     folder, _ = convert(tiny(CASES[case][0]), tmp_path, *CASES[case][1])
     with one_and_several(folder, 2, kernels="reference") as (alone, shared):
         assert_same_answers(shared, alone)
-        one, half = (
-            each.engine.control(lambda b: b.runner).result() for each in (alone, shared)
-        )
+        one, half = (each.engine.control(lambda b: b.runner).result() for each in (alone, shared))
         assert weight_bytes(half) < 0.56 * weight_bytes(one)
         assert 2 * half.cache.nbytes == one.cache.nbytes
         assert model_of(shared).path == "paged"
