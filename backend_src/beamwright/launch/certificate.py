@@ -31,8 +31,8 @@ class Certificate:
             raise ConfigError(f"--ssl-certfile {certfile}: {error.verify_message}.") from None
         except ssl.SSLError as error:
             raise ConfigError(
-                f"--ssl-certfile and --ssl-keyfile must hold a certificate and its own key, as PEM "
-                f"with no password. OpenSSL says: {error.reason or 'one is not in its file'}."
+                "--ssl-certfile and --ssl-keyfile must hold a certificate and its own key, as PEM "
+                f"with no password. OpenSSL says: {error.reason or 'unreadable'}."
             ) from None
         if name is None:
             raise ConfigError(f"--ssl-certfile {certfile} names no host.")
