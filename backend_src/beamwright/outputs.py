@@ -106,7 +106,7 @@ class RequestOutput:
     """A request's result, or one piece of its stream. The last piece is `finished`."""
 
     sequences: list[SequenceOutput]
-    """Beams: all of them, whole, best first. Otherwise the sequences that have news."""
+    """Beams: all of them, whole, best first. Otherwise the sequences that changed."""
     finished: bool
     is_beam_search: bool
     num_input_tokens: int

@@ -11,8 +11,8 @@ from torch import Tensor
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels import gpu
 from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
+from beamwright.worker.checks.trial_steps import trial_step
 from beamwright.worker.spans import Span
-from beamwright.worker.startup.trial_steps import trial_step
 from scripts.bench.harness import Table, times
 from scripts.gpu_check.sizes import Sizes
 from scripts.gpu_check.timing import device_seconds

@@ -10,7 +10,7 @@ from beamwright.engine_config import BLOCK_SIZE
 from beamwright.kernels import gpu
 from beamwright.models.caches.layers import AttentionLayer
 from beamwright.models.caches.paged import entries_in
-from beamwright.worker.startup.trial_steps import Span, trial_step
+from beamwright.worker.checks.trial_steps import Span, trial_step
 from scripts.bench.harness import Table, times
 from scripts.gpu_check.random_llama import random_llm, step_seconds
 from scripts.gpu_check.sizes import Sizes

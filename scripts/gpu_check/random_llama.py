@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from beamwright import LLM
-from beamwright.models.weights.loading import LoadedModel
+from beamwright.models.loading import LoadedModel
 from beamwright.models.weights.quantizing import quantizing
 from tests.support.tokenizers import save_byte_level_tokenizer
 

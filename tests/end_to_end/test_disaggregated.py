@@ -12,10 +12,10 @@ import safetensors.numpy
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, EngineStoppedError
-from beamwright.triton_backend.pipelines.disaggregation import phases
 from beamwright.triton_backend.pipelines.disaggregation.configs import ROUTER
 from beamwright.triton_backend.pipelines.disaggregation.peer import Peer
 from beamwright.triton_backend.repository import write_repository
+from beamwright.triton_backend.wire import phases
 from beamwright.triton_backend.wire.arrays import stack_padded
 from tests.support.field_walk import Probe, walk_fields
 from tests.support.marks import extended
@@ -26,7 +26,7 @@ from tests.support.server import HOST, free_ports, running_server, wait_until
 from tests.support.wire import EntryPoint, TritonError
 
 PROMPT = "The capital of France is Paris, and the capital of Japan is one, two, three, four"
-SEATS = 8
+MAX_BATCH_SIZE = 8
 MAX_OPEN_TOKENS = 65536
 ENDLESS = {"max_tokens": 8000, "stream": True}
 ENTRY_POINTS = (ROUTER, "ensemble", "tensorrt_llm_bls", "tensorrt_llm_bls_unary")
@@ -34,7 +34,11 @@ ENTRY_POINTS = (ROUTER, "ensemble", "tensorrt_llm_bls", "tensorrt_llm_bls_unary"
 
 @pytest.fixture(scope="module")
 def servers(tiny_model):
-    flags = [*tiny_model[1], f"--max-batch-size={SEATS}", f"--kv-cache-tokens={MAX_OPEN_TOKENS}"]
+    flags = [
+        *tiny_model[1],
+        f"--max-batch-size={MAX_BATCH_SIZE}",
+        f"--kv-cache-tokens={MAX_OPEN_TOKENS}",
+    ]
     (port,) = free_ports(1)
     split = [*flags, "--pipeline=disaggregated"]
     with started_together(
@@ -247,7 +251,7 @@ def test_hanging_up_reaches_the_generation_engine(servers, entry, place, model):
 
 def test_cancelling_reaches_the_context_engine(servers, entry, place):
     context, router = entry(place, "context"), entry(place)
-    hog = context.start("a", request_id="hog", num_return_sequences=SEATS, **ENDLESS)
+    hog = context.start("a", request_id="hog", num_return_sequences=MAX_BATCH_SIZE, **ENDLESS)
     next(hog)
     fields = {"num_return_sequences": 2, "exclude_input_in_output": False}
     stopped = router.start(["one", "two"], request_id="waits", **fields)
@@ -280,7 +284,7 @@ def test_requests_past_max_open_tokens_wait_and_can_be_stopped(entry):
     stopped, patient = router.start("one", request_id="waits"), router.start("two")
     with pytest.raises(TritonError, match="timeout expired"):
         router.ask(PROMPT, parameters={"timeout": 300_000})
-    wait_until(lambda: metric(router.server, "generation", "waiting") == rows - SEATS)
+    wait_until(lambda: metric(router.server, "generation", "waiting") == rows - MAX_BATCH_SIZE)
     stop(router, "waits")
     assert (stopped.answer().texts, stopped.answer().reasons) == (["one"], ["cancelled"])
     stop(router, "hog")

@@ -187,5 +187,7 @@ def test_a_fault_that_spoils_the_rows_stops_the_engine(start_tiny):
 
 
 def test_a_failing_grammar_fails_one_request(tiny, monkeypatch):
-    monkeypatch.setattr("beamwright.constraints.draft_masks.fill_masks", lambda *_: {}["planted"])
+    monkeypatch.setattr(
+        "beamwright.constraints.matching.draft_masks.fill_masks", lambda *_: {}["planted"]
+    )
     assert_fails_alone(tiny, "planted", PROMPT, guided_decoding_guide_type="json")

@@ -22,8 +22,8 @@ from beamwright.kernels import gpu
 from beamwright.kernels.interface import AttentionBatch
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
 from beamwright.scheduling.cache_spec import Reach
-from beamwright.worker.startup.kernel_trials import ModelShape, all_trials, copy_to
-from beamwright.worker.startup.quantized_trials import QuantizedShape
+from beamwright.worker.checks.kernel_trials import ModelShape, all_trials, copy_to
+from beamwright.worker.checks.quantized_trials import QuantizedShape
 from tests.support.quantized import LAYOUTS, random_quantized
 
 

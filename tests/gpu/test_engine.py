@@ -6,8 +6,8 @@ import torch
 
 from beamwright import LLM
 from beamwright.kernels.transfers import Download
+from beamwright.worker.capture import count_host_syncs
 from beamwright.worker.graphs import DecodeGraphs
-from beamwright.worker.startup.capture import count_host_syncs
 from tests.support.engines import (
     Submission,
     assert_matches_oracle,

@@ -9,10 +9,10 @@ from beamwright import LLM
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.kernels.collectives import Ranks
+from beamwright.worker.capture import record_graph
 from beamwright.worker.devices import device_of_rank
-from beamwright.worker.loading import load_runners
 from beamwright.worker.ranks.rendezvous import Rendezvous
-from beamwright.worker.startup.capture import record_graph
+from beamwright.worker.startup.loading import load_runners
 from tests.support.ranks import assert_same_answers
 from tests.support.tiny_models import save_tiny_model
 

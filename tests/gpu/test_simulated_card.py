@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from beamwright.worker.startup.capture import count_host_syncs
+from beamwright.worker.capture import count_host_syncs
 
 
 @pytest.mark.parametrize(

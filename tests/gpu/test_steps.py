@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from beamwright.kernels import gpu
+from beamwright.worker.capture import count_host_syncs
 from beamwright.worker.graphs import DecodeGraphs
-from beamwright.worker.startup.capture import count_host_syncs
 from tests.support.paged import conditioning, load_runner, random_sequences, step_for
 from tests.support.tiny_models import save_tiny_model
 

@@ -7,7 +7,7 @@ import pytest
 from beamwright.http_api.chat.conversation import Conversation, Message
 from beamwright.http_api.chat.events import ReplyReader
 from beamwright.http_api.chat.formats import FORMATS
-from beamwright.http_api.chat.planning import plan_one_reply
+from beamwright.http_api.generation.chat_plan import plan_one_reply
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.served_model import ServedModel
 from tests.support import tool_formats as support

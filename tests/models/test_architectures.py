@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from beamwright.models.networks import fused
-from beamwright.worker.startup.probe import TESTED_ARCHITECTURES
+from beamwright.worker.checks.probe import TESTED_ARCHITECTURES
 from tests.support.marks import extended
 from tests.support.paged import (
     assert_equals_oracle,

@@ -10,7 +10,7 @@ from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.worker import hardware
 from beamwright.worker.capacity import Memory, plan_capacity
-from beamwright.worker.loading import load_runners
+from beamwright.worker.startup.loading import load_runners
 from tests.support.paged import (
     assert_close,
     assert_equals_oracle,

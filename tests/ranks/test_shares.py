@@ -10,9 +10,9 @@ import torch
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.kernels.collectives import ALONE, Ranks
+from beamwright.models.loading import check_divisible, load_model
 from beamwright.models.support import read_supported_config
 from beamwright.models.weights.formats import gguf, stored
-from beamwright.models.weights.loading import check_divisible, load_model
 from beamwright.models.weights.quantized_tensor import QuantizedTensor
 from tests.models.test_formats import CASES, convert
 from tests.support.gguf_files import save_gguf

@@ -16,7 +16,8 @@ from beamwright.scheduling.cache_spec import WHOLE_CONTEXT, CacheSpec, Reach
 from beamwright.scheduling.group import Group, count_blocks
 from beamwright.scheduling.plan import Children, RowSettings
 from beamwright.scheduling.scheduler import Scheduler
-from beamwright.worker.rows import Packing, RowTable
+from beamwright.worker.packing import Packing
+from beamwright.worker.rows import RowTable
 from beamwright.worker.wide_beams import wide_runs
 
 MAX_SEQ_LEN = 256

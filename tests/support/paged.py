@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM
 from beamwright.engine_config import BLOCK_SIZE, EngineConfig
 from beamwright.kernels.transfers import upload
 from beamwright.sampling_config import SamplingConfig
-from beamwright.worker.loading import load_runners
+from beamwright.worker.checks.trial_steps import trial_step
 from beamwright.worker.spans import Span
-from beamwright.worker.startup.trial_steps import trial_step
+from beamwright.worker.startup.loading import load_runners
 
 
 def load_runner(model, **settings):

@@ -1,11 +1,13 @@
 """Followers that start at once: they are forked from a process that has imported them."""
 
+import gc
 import multiprocessing
 from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from beamwright import LLM
 from beamwright.worker.hardware import share_threads
@@ -15,9 +17,11 @@ from tests.support.engines import run_together, tokens_of
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([__name__, "beamwright.kernels.cpu"])
+get_checkpoint_conversion_mapping("llama")  # Compiles a table of patterns, once for all forks.
 
 
 def _follow(*place):
+    gc.freeze()
     follow(Rendezvous.join_local(*place))
 
 

@@ -10,13 +10,14 @@ from beamwright.constraints.automata.endings import MAX_ENDING_BYTES
 from beamwright.constraints.choices.catalogs import Catalogs, CatalogSource
 from beamwright.constraints.choices.compiler import ChoiceCompiler
 from beamwright.constraints.choices.items import ItemReader
-from beamwright.constraints.choices.matcher import ChoiceMatcher
 from beamwright.constraints.choices.trie import Choices
 from beamwright.constraints.grammars.cache import GrammarCache
 from beamwright.constraints.grammars.grammar import Grammar
 from beamwright.constraints.grammars.limits import MAX_GUIDE_BYTES
 from beamwright.constraints.grammars.watchdog import Watchdog
-from beamwright.constraints.matcher import Guide, GuideMatcher, fill_masks
+from beamwright.constraints.matching.choice_matcher import ChoiceMatcher
+from beamwright.constraints.matching.guide import Guide
+from beamwright.constraints.matching.matcher import GuideMatcher, fill_masks
 from beamwright.constraints.token_sets import TokenSets
 from beamwright.errors import InvalidRequestError
 from beamwright.sampling_config import SamplingConfig

@@ -1,5 +1,7 @@
 """The device's half of beam search: ranking candidates, and keeping the best that go on."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,10 +28,14 @@ class BeamRanking:
         rates = np.repeat([each.sampling.beam_search_diversity_rate for each in settings], sizes)
         beam_ranks = np.arange(starts[-1]) - starts[:-1].repeat(sizes)
         self._bonuses = places.upload(rates * beam_ranks, np.float64)
-        is_end = np.zeros((len(settings), settings[0].vocab_size), np.bool_)
-        for row, each in zip(is_end, settings, strict=True):
+        self._places, self._settings = places, settings
+
+    @cached_property
+    def _is_end(self) -> Tensor:
+        is_end = np.zeros((len(self._settings), self._settings[0].vocab_size), np.bool_)
+        for row, each in zip(is_end, self._settings, strict=True):
             row[list(each.end_ids)] = True
-        self._is_end = places.upload(is_end, np.bool_)
+        return self._places.upload(is_end, np.bool_)
 
     def normalize(self, scores: Tensor, beam_scores: Tensor, contexts: Contexts) -> None:
         """Turns its beams' logits into log-probabilities, before the processors edit them."""

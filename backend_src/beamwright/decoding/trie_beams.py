@@ -37,7 +37,7 @@ class TrieRanking(BeamRanking):
 
     def __init__(self, places: Places, first: int, searches: list[Search]) -> None:
         super().__init__(places, first, searches)
-        settings = [places.settings[place] for place in self.first_places]
+        settings = self._settings
         choices = [each.choices for each in settings if each.choices]
         self._trie, self._device = choices[0].trie, places.device
         self._first_child, self._tokens, self._flags = _on_device(self._trie, places.device)

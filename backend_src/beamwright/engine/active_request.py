@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from beamwright.constraints.draft_masks import GuidedSequence
 from beamwright.constraints.guides import Guide
+from beamwright.constraints.matching.draft_masks import GuidedSequence
 from beamwright.errors import BeamwrightError
 from beamwright.outputs import FinishReason, PromptOutput, RequestOutput, SettledLengths
 from beamwright.request import Request
@@ -73,7 +73,7 @@ class ActiveRequest(Group):
             if row in places and text.matcher:
                 yield GuidedSequence(places[row], text.matcher, drafts, text.num_too_early)
 
-    def report_news(self) -> None:
+    def report_progress(self) -> None:
         self.collect()
         if self.progress > self._quiet_until:
             self.report(finished=False)

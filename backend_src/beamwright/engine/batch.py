@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from beamwright.constraints.draft_masks import masks_for
+from beamwright.constraints.matching.draft_masks import masks_for
 from beamwright.engine.active_request import ActiveRequest
 from beamwright.engine.beam_search import SearchRequest
 from beamwright.engine.sequences import SequenceRequest
@@ -219,7 +219,7 @@ class Batch:
             self._sent_at = now
             for request in list(self._streams):
                 with self._failing_alone(request):
-                    request.report_news()
+                    request.report_progress()
 
     def _finish(self, request: ActiveRequest, context_phase_params: bytes | None = None) -> None:
         self._remove(request)

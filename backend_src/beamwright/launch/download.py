@@ -74,8 +74,8 @@ def download(
         wanted = " or ".join(_ADAPTER_WEIGHTS) if is_adapter else "safetensors or PyTorch weights"
         raise ConfigError(f"{name} has no {wanted}.")
     if not is_adapter and not all(_is_cached(name, revision, file) for file in weights):
+        from beamwright.models.loading import check_divisible
         from beamwright.models.support import check_supported
-        from beamwright.models.weights.loading import check_divisible
 
         _fetch(name, revision, settings)
         check_supported(name, trust_remote_code, revision)

@@ -1,12 +1,12 @@
 """Puts images into prompts: token ids from the vocabulary's size up, and the table they index."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from beamwright.errors import InvalidRequestError
+from beamwright.lru import LruCache
 from beamwright.media.images import SentImage
 from beamwright.media.limits import MAX_TABLE_BYTES
 from beamwright.media.vision import PreparedImage, VisionModel
@@ -33,8 +33,7 @@ class PromptEncoder:
     def __init__(self, vision: VisionModel, cache_bytes: int = _CACHE_BYTES) -> None:
         self._vision = vision
         # A chat sends its images again with every turn.
-        self._recent: OrderedDict[bytes, _EmbeddedImage] = OrderedDict()
-        self._free_bytes = cache_bytes
+        self._recent: LruCache[bytes, _EmbeddedImage] = LruCache(cache_bytes)
 
     def place(self, token_ids: np.ndarray, images: Sequence[SentImage]) -> Prompt:
         """A prompt that marks no place gets its images first, as in TensorRT-LLM."""
@@ -113,9 +112,5 @@ class PromptEncoder:
     def _embed(self, digest: bytes, image: PreparedImage | _EmbeddedImage) -> np.ndarray:
         if isinstance(image, PreparedImage):
             image = _EmbeddedImage(image.token_ids, self._vision.embed(image))
-        if self._recent.pop(digest, None) is None:
-            self._free_bytes -= image.rows.nbytes
-        self._recent[digest] = image
-        while self._free_bytes < 0:
-            self._free_bytes += self._recent.popitem(last=False)[1].rows.nbytes
+        self._recent.put(digest, image, image.rows.nbytes)
         return image.rows

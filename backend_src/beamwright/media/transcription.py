@@ -121,8 +121,8 @@ class TranscriptionJob:
         else:
             opening = " " + (text if settled is None else text[: settled[0, 2]])
         final = (self._text + opening).strip()
-        news, self._num_sent = final[self._num_sent :], max(len(final), self._num_sent)
-        return news
+        added, self._num_sent = final[self._num_sent :], max(len(final), self._num_sent)
+        return added
 
     def result(self) -> Transcription:
         return Transcription(

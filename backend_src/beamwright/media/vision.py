@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText, Idefics3Processor, LlavaPr
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, GenerationError
+from beamwright.models.loading import decoder_path
 from beamwright.models.support import (
     failures_as,
     longest_sequence,
@@ -20,7 +21,6 @@ from beamwright.models.support import (
     without_warnings,
 )
 from beamwright.models.weights.formats import forget_quantization
-from beamwright.models.weights.loading import decoder_path
 from beamwright.worker.devices import choose_device
 from beamwright.worker.hardware import choose_dtype
 

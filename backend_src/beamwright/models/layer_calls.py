@@ -1,8 +1,8 @@
 """What stock modules call in place of their own attention, convolution and recurrence."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from beamwright.kernels.collectives import ALONE, Ranks
 from beamwright.kernels.int8_cache import read_entries
 from beamwright.kernels.interface import ModelKernels
 from beamwright.models.caches.paged import Entries
+from beamwright.models.context import setting
 from beamwright.models.step_inputs import StepInputs
 
 running_calls: ContextVar["LayerCalls | None"] = ContextVar("running_calls", default=None)
@@ -34,13 +35,8 @@ class LayerCalls:
         self.kernels, self.step, self._ranks = kernels, step, ranks
         self._attention, self._states = deque(attention), deque(states)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        earlier = running_calls.set(self)
-        try:
-            yield
-        finally:
-            running_calls.reset(earlier)
+    def running(self) -> AbstractContextManager[None]:
+        return setting(running_calls, self)
 
     def store(self, key: Tensor, value: Tensor | None, **_: Any) -> Entries:
         """Takes the fields of `AttentionLayer` too. A latent layer has no value."""

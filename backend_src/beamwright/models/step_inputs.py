@@ -9,6 +9,8 @@ from torch import Tensor
 from beamwright.kernels.interface import AttentionBatch, StateBatch
 from beamwright.scheduling.plan import Source
 
+Given = Sequence[tuple[Tensor, Tensor]]
+
 
 @dataclass(slots=True)
 class StepInputs:
@@ -27,7 +29,7 @@ class StepInputs:
     states: StateBatch | None = None
     has_long_rope: Tensor | None = None
     """bool `[tokens]`, for a LongRoPE model."""
-    given_embeddings: Sequence[tuple[Tensor, Tensor]] = ()
+    given_embeddings: Given = ()
     """From prompt tables: int64 indices of tokens, and the embeddings that replace theirs."""
     adapter_ids: Tensor | None = None
     """int32 `[tokens]`: each token's `Adapter.id`, or 0. None if no token has an adapter."""
@@ -44,3 +46,9 @@ class StepInputs:
             if self.given_embeddings
             else self.token_ids
         )
+
+
+def put_given(embeddings: Tensor, given: Given) -> Tensor:
+    for tokens, rows in given:
+        embeddings[..., tokens, :] = rows.to(embeddings.dtype)
+    return embeddings

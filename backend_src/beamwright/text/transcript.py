@@ -12,7 +12,7 @@ from beamwright.text.stop_words import SpeltText, StopWords
 from beamwright.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from beamwright.constraints.matcher import GuideMatcher
+    from beamwright.constraints.matching.matcher import GuideMatcher
 
 _Chain = tuple["_Chain", str, str] | None
 """(what came before, reasoning, text). Forks share their common past."""

@@ -14,7 +14,8 @@ from beamwright.decoding.batch import Contexts, Places
 from beamwright.decoding.sampler import Sampler
 from beamwright.decoding.speculation.ngram import look_up_drafts
 from beamwright.scheduling.plan import Array, StepPlan
-from beamwright.worker.rows import Packing, RowTable
+from beamwright.worker.packing import Packing
+from beamwright.worker.rows import RowTable
 from beamwright.worker.runner import ModelRunner
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels.interface import AttentionBatch, Beams, StateBatch
 from beamwright.models.step_inputs import StepInputs
 from beamwright.scheduling.block_pool import blocks_for
+from beamwright.worker.capture import Work, record_graph
 from beamwright.worker.sources import MOST_READERS
-from beamwright.worker.startup.capture import Work, record_graph
 
 Forward = Callable[[StepInputs, Tensor | None], Tensor]
 """A step, and the address of each token's adapter if any has one."""

@@ -8,7 +8,8 @@ from beamwright.decoding.batch import Places
 from beamwright.decoding.decoder import Decoder
 from beamwright.kernels.interface import Kernels
 from beamwright.scheduling.plan import RowSettings, StepPlan
-from beamwright.worker.rows import Packing, RowTable
+from beamwright.worker.packing import Packing
+from beamwright.worker.rows import RowTable
 from beamwright.worker.wide_beams import wide_runs
 
 

@@ -19,12 +19,13 @@ from beamwright.models.caches.layout import CacheLayout
 from beamwright.models.caches.paged import PagedCache
 from beamwright.models.families.replacing import install_replacements
 from beamwright.models.families.stacks import stacks_of
+from beamwright.models.loading import LoadedModel, load_model
 from beamwright.models.lora.store import AdapterStore
 from beamwright.models.networks import Network, fused
 from beamwright.models.networks.encoder_decoder import EncoderDecoderNetwork, layers_of
 from beamwright.models.networks.fallback import MODES, FallbackNetwork, OwnCaches, block_bytes_of
 from beamwright.models.networks.paged import PagedNetwork
-from beamwright.models.networks.survey import survey_layers
+from beamwright.models.networks.tracing import trace_layers
 from beamwright.models.support import (
     encoder_limits,
     failures_as,
@@ -34,18 +35,17 @@ from beamwright.models.support import (
     short_rope_length,
     without_warnings,
 )
-from beamwright.models.weights.loading import LoadedModel, load_model
+from beamwright.models.weight_registry import Weights
 from beamwright.models.weights.quantized_tensor import has_quantized_weights
-from beamwright.models.weights.registry import Weights
-from beamwright.models.weights.sharding.shard import shard_of
+from beamwright.models.weights.shard import shard_of
 from beamwright.scheduling.cache_spec import Reach
 from beamwright.worker.capacity import check_length
+from beamwright.worker.checks.kernel_trials import ModelShape
+from beamwright.worker.checks.probe import SEQUENCES, Probe, is_tested
+from beamwright.worker.checks.quantized_trials import quantized_shapes
+from beamwright.worker.checks.self_check import check_kernels
+from beamwright.worker.checks.trial_steps import blank_step
 from beamwright.worker.hardware import choose_dtype
-from beamwright.worker.startup.kernel_trials import ModelShape
-from beamwright.worker.startup.probe import SEQUENCES, Probe, is_tested
-from beamwright.worker.startup.quantized_trials import quantized_shapes
-from beamwright.worker.startup.self_check import check_kernels
-from beamwright.worker.startup.trial_steps import blank_step
 
 _logger = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class PreparedModel:
     def _prepare(self, loaded: LoadedModel) -> None:
         model = loaded.module
         install_replacements(model)
-        self._survey()
+        self._trace_layers()
         is_rounded = self.config.kv_cache_dtype == "int8" or has_quantized_weights(model)
         is_trusted = (self.encoder or is_tested(model)) and not self.obstacle
         probe = None if is_trusted else Probe(model, self.vocab_size, is_rounded)
@@ -116,7 +116,7 @@ class PreparedModel:
         if probe and self.obstacle:
             self._fall_back(probe)
 
-    def _survey(self) -> None:
+    def _trace_layers(self) -> None:
         layers, step = Layers(), blank_step([2], 1, self.device)
         step.slots, step.logit_rows = [step.positions], step.positions
         try:
@@ -124,7 +124,7 @@ class PreparedModel:
                 self.vocab_size = len(self._module.get_output_embeddings().weight)
                 layers = layers_of(stacks_of(self._module), self.ranks)
             else:
-                layers, self.vocab_size = survey_layers(
+                layers, self.vocab_size = trace_layers(
                     self._module, self.vocab_size, step, self.ranks
                 )
         except Exception as error:

@@ -5,7 +5,6 @@ only hands on a list of the rows that wrote a beam's tokens: its ancestors.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,15 +13,13 @@ from torch import Tensor
 from beamwright.engine_config import ANCESTOR_SPAN, BLOCK_SIZE
 from beamwright.kernels.interface import MOST_BEAM_READERS, Beams
 from beamwright.scheduling.plan import Search
-
-if TYPE_CHECKING:
-    from beamwright.worker.rows import RowTable
+from beamwright.worker.rows import RowTable
 
 
 class WideBeams:
     """For every step with the same entries."""
 
-    def __init__(self, table: "RowTable", rows: np.ndarray, runs: Sequence[range]) -> None:
+    def __init__(self, table: RowTable, rows: np.ndarray, runs: Sequence[range]) -> None:
         self._table, readers, shared = table, np.ones_like(rows), np.zeros_like(rows)
         has_ancestors, table_rows = np.zeros(len(rows), np.bool_), rows.copy()
         for run in runs:
@@ -51,7 +48,7 @@ class WideBeams:
 
 
 def wide_runs(
-    table: "RowTable", rows: np.ndarray, counts: np.ndarray, first: int, searches: Sequence[Search]
+    table: RowTable, rows: np.ndarray, counts: np.ndarray, first: int, searches: Sequence[Search]
 ) -> Iterator[range]:
     """Neighbouring entries that are beams of one wide search, and bring one token each.
 

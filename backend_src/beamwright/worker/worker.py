@@ -15,11 +15,11 @@ from beamwright.kernels.transfers import Download
 from beamwright.scheduling.plan import Children, Join, Masks, RowSettings, StepPlan, StepResult
 from beamwright.worker.drafter import Drafter
 from beamwright.worker.layout import Layout, layout_key
-from beamwright.worker.loading import load_runners
 from beamwright.worker.rows import RowTable
 from beamwright.worker.runner import ModelRunner
 from beamwright.worker.sources import encoder_step
 from beamwright.worker.startup.decoding_warm_up import warm_up_decoding
+from beamwright.worker.startup.loading import load_runners
 from beamwright.worker.startup.user_processors import load_user_processors
 
 

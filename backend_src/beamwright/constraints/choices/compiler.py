@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -14,6 +13,7 @@ from beamwright.constraints.choices.items import ItemReader
 from beamwright.constraints.choices.trie import ROOT, Choices, Trie
 from beamwright.errors import InvalidRequestError
 from beamwright.limits import MAX_CHOICE_BYTES
+from beamwright.lru import LruCache
 from beamwright.sampling_config import SamplingConfig
 from beamwright.text.tokenizer import Tokenizer
 
@@ -28,8 +28,8 @@ _BYTES_BESIDE_A_TRIE = 4096
 class ChoiceCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, catalogs: Catalogs) -> None:
         self._tokenizer, self._vocab_size, self._catalogs = tokenizer, vocab_size, catalogs
-        self._tries: OrderedDict[tuple[str, bool], Trie] = OrderedDict()
-        self._cached_bytes, self._lock = 0, threading.Lock()
+        self._tries: LruCache[tuple[str, bool], Trie] = LruCache(_MAX_CACHE_BYTES)
+        self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(2, "choices")
 
     def request(
@@ -63,8 +63,6 @@ class ChoiceCompiler:
 
     def _cached(self, key: tuple[str, bool]) -> Trie | None:
         with self._lock:
-            if key in self._tries:
-                self._tries.move_to_end(key)
             return self._tries.get(key)
 
     def _build(self, key: tuple[str, bool]) -> Trie:
@@ -80,15 +78,8 @@ class ChoiceCompiler:
         except ValueError as error:
             raise _refusal(str(error)) from None
         with self._lock:
-            if self._tries.setdefault(key, trie) is trie:
-                self._cached_bytes += _size_of(key, trie)
-            while self._cached_bytes > _MAX_CACHE_BYTES:
-                self._cached_bytes -= _size_of(*self._tries.popitem(last=False))
+            self._tries.put(key, trie, len(text) + trie.nbytes + _BYTES_BESIDE_A_TRIE)
         return trie
-
-
-def _size_of(key: tuple[str, bool], trie: Trie) -> int:
-    return len(key[0]) + trie.nbytes + _BYTES_BESIDE_A_TRIE
 
 
 def _refusal(cause: str) -> InvalidRequestError:

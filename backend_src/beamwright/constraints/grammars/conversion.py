@@ -11,11 +11,11 @@ from beamwright.constraints.automata.ebnf import UnreadableError, read_ebnf
 from beamwright.constraints.automata.expressions import Expressions, Node
 from beamwright.constraints.grammars.grammar import Grammar
 from beamwright.constraints.grammars.limits import MAX_JSON_DEPTH, MAX_WHITESPACE
-from beamwright.constraints.grammars.patterns import portable_regex
 from beamwright.constraints.json_schema.markup import write_markup
 from beamwright.constraints.json_schema.shapes import Shapes
 from beamwright.constraints.json_schema.syntax import write_json
 from beamwright.constraints.json_schema.xgrammar_form import exact_schema, narrowed_schema
+from beamwright.constraints.json_schema.xgrammar_regex import portable_regex
 
 _ANY_JSON = {"type": ["object", "array"]}
 _ANY_OBJECT = {"type": "object"}

@@ -4,15 +4,14 @@ import os
 import pickle
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 
 from beamwright.constraints.grammars.grammar import Grammar
 from beamwright.errors import BeamwrightError, GenerationError
+from beamwright.processes import start_module
 
 NICENESS = 10
 """Compiling gets about a tenth of a core that the engine also wants."""
@@ -75,21 +74,14 @@ class Sandbox:
 
 
 def _start_helper(pieces: list[bytes]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    # Inside Triton's stub, sys.executable need not be Python.
-    python = Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-    }
+    environment = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            process = subprocess.Popen(
-                [python, "-P", "-m", "beamwright.constraints.grammars.helper"],
+            process = start_module(
+                "beamwright.constraints.grammars.helper",
                 stdin=theirs.fileno(),
-                env=environment,
+                environment=environment,
             )
         try:
             ours.send(pieces)

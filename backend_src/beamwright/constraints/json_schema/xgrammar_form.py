@@ -11,11 +11,11 @@ from dataclasses import replace
 import xgrammar
 
 from beamwright.constraints.automata.expressions import NOTHING
-from beamwright.constraints.grammars.patterns import portable_regex
 from beamwright.constraints.json_schema.case import Case
 from beamwright.constraints.json_schema.document import ANY, Schema, Term
 from beamwright.constraints.json_schema.numbers import integer_range
 from beamwright.constraints.json_schema.shapes import Array, Object, Scalars, Shape, Shapes, Values
+from beamwright.constraints.json_schema.xgrammar_regex import portable_regex
 
 _LARGEST_BOUND = 2**53
 _NARROWEST_RANGE = 1e-5

@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 from beamwright.http_api.anthropic.conversation import conversation_of
 from beamwright.http_api.anthropic.schemas import MessagesBody
 from beamwright.http_api.anthropic.writer import MessageWriter
-from beamwright.http_api.chat.planning import plan_one_reply, prompt_of
+from beamwright.http_api.generation.chat_plan import plan_one_reply, prompt_of
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.routing import generate, with_body
 from beamwright.http_api.served_model import ServedModel

@@ -8,8 +8,8 @@ from pydantic_core import from_json
 
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.chat.events import Event, ReplyReader
-from beamwright.http_api.chat.planning import ChatPlan
 from beamwright.http_api.errors import CONTEXT_EXCEEDED, ApiError
+from beamwright.http_api.generation.chat_plan import ChatPlan
 from beamwright.http_api.generation.deltas import Delta
 from beamwright.http_api.generation.response import named_event
 from beamwright.http_api.generation.usage import Usage
@@ -62,8 +62,8 @@ class MessageWriter:
                 yield named_event("content_block_start", index=self._index, content_block=block)
             if event.kind != "call":
                 kind, key = _DELTAS[event.kind]
-                news = {"type": kind, key: event.text}
-                yield named_event("content_block_delta", index=self._index, delta=news)
+                change = {"type": kind, key: event.text}
+                yield named_event("content_block_delta", index=self._index, delta=change)
 
     def last_events(self, usage: Usage) -> Iterator[bytes]:
         yield from self._close_block()

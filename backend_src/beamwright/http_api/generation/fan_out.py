@@ -28,7 +28,7 @@ class PromptFanOut:
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """The first error, or closing this, cancels every prompt that is still running."""
         # Bounded, so that a caller who does not read stops the reading from Triton as well.
-        news: asyncio.Queue[Delta | Exception | None] = asyncio.Queue(PROMPTS_AT_ONCE)
+        arrivals: asyncio.Queue[Delta | Exception | None] = asyncio.Queue(PROMPTS_AT_ONCE)
         waiting = zip(self._plan.prompts, self._readers, strict=True)
 
         async def work() -> None:
@@ -36,16 +36,16 @@ class PromptFanOut:
                 for prompt, reader in waiting:
                     async with aclosing(self._run(prompt, reader)) as deltas:
                         async for delta in deltas:
-                            await news.put(delta)
+                            await arrivals.put(delta)
             except Exception as error:
-                await news.put(error)
+                await arrivals.put(error)
             else:
-                await news.put(None)
+                await arrivals.put(None)
 
         workers = [asyncio.create_task(work()) for _ in self._readers[:PROMPTS_AT_ONCE]]
         try:
             for _ in workers:
-                while (item := await news.get()) is not None:
+                while (item := await arrivals.get()) is not None:
                     if isinstance(item, Exception):
                         raise item
                     yield item

@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.chat.events import ReplyReader
-from beamwright.http_api.chat.planning import ChatPlan
 from beamwright.http_api.errors import ApiError
+from beamwright.http_api.generation.chat_plan import ChatPlan
 from beamwright.http_api.generation.deltas import Delta
 from beamwright.http_api.generation.plan import RequestPlan
 from beamwright.http_api.generation.response import data_event

@@ -8,7 +8,7 @@ from beamwright.errors import InvalidRequestError
 from beamwright.field_checks import INT32_MAX, flag
 from beamwright.http_api import limits
 from beamwright.http_api.chat.grammar import guide_fields
-from beamwright.http_api.chat.planning import ChatPlan, PreparedChat
+from beamwright.http_api.generation.chat_plan import ChatPlan, PreparedChat
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.generation.plan import RequestPlan, make_plan
 from beamwright.http_api.openai.conversation import answer_format, conversation_of

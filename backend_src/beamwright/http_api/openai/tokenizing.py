@@ -8,7 +8,7 @@ from pydantic import Field
 from beamwright.errors import InvalidRequestError
 from beamwright.field_checks import INT32_MAX, check_token_ids
 from beamwright.http_api.bodies import FEW_MESSAGES, JsonObject, Schema
-from beamwright.http_api.chat.planning import prompt_of
+from beamwright.http_api.generation.chat_plan import prompt_of
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.generation.response import json_bytes
 from beamwright.http_api.openai.conversation import prompt_conversation

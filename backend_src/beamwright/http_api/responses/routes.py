@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from beamwright.http_api.bodies import JsonObject
-from beamwright.http_api.chat.planning import plan_one_reply
 from beamwright.http_api.errors import ApiError
+from beamwright.http_api.generation.chat_plan import plan_one_reply
 from beamwright.http_api.generation.keywords import Keywords
 from beamwright.http_api.generation.response import json_bytes
 from beamwright.http_api.responses.conversation import conversation_of

@@ -1,7 +1,6 @@
 """The latest responses, for `previous_response_id`. They are kept in this process only."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.response import json_bytes
 from beamwright.http_api.responses.schemas import Item, Reference, ResponsesBody
+from beamwright.lru import LruCache
 
 _ITEMS = TypeAdapter(list[Item])
 
@@ -21,15 +21,15 @@ class _Stored(NamedTuple):
     document: JsonObject
     items: list[Item]
     """The whole history, ending in this response's output."""
-    size: int
 
 
 class ResponseStore:
     """Safe to share between threads. What was used least recently goes first."""
 
     def __init__(self) -> None:
-        self._stored: OrderedDict[str, _Stored] = OrderedDict()
-        self._size = 0
+        self._stored: LruCache[str, _Stored] = LruCache(
+            limits.MAX_STORED_BYTES, limits.MAX_STORED_RESPONSES
+        )
         self._lock = threading.Lock()
 
     def history_of(self, body: ResponsesBody) -> list[Item]:
@@ -47,13 +47,7 @@ class ResponseStore:
         items = [*history, *_ITEMS.validate_python(document["output"])]
         size = len(json_bytes({"response": document, "history": items}))
         with self._lock:
-            self._stored[document["id"]] = _Stored(document, items, size)
-            self._size += size
-            while (
-                len(self._stored) > limits.MAX_STORED_RESPONSES
-                or self._size > limits.MAX_STORED_BYTES
-            ):
-                self._size -= self._stored.popitem(last=False)[1].size
+            self._stored.put(document["id"], _Stored(document, items), size)
 
     def get(self, response_id: str) -> JsonObject:
         return self._find(response_id).document
@@ -61,8 +55,7 @@ class ResponseStore:
     def delete(self, response_id: str) -> None:
         self._find(response_id)
         with self._lock:
-            if stored := self._stored.pop(response_id, None):
-                self._size -= stored.size
+            self._stored.discard(response_id)
 
     def _item(self, item_id: str) -> Item:
         """An item's id holds its response's."""
@@ -75,9 +68,8 @@ class ResponseStore:
 
     def _find(self, response_id: str, param: str | None = None) -> _Stored:
         with self._lock:
-            if response_id in self._stored:
-                self._stored.move_to_end(response_id)
-                return self._stored[response_id]
+            if stored := self._stored.get(response_id):
+                return stored
         raise ApiError(
             404,
             f"There is no stored response {response_id[:100]!r}. This server keeps only the "

@@ -7,14 +7,14 @@ from itertools import count
 
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.chat.events import Event, ReplyReader
-from beamwright.http_api.chat.planning import ChatPlan
 from beamwright.http_api.errors import ApiError
+from beamwright.http_api.generation.chat_plan import ChatPlan
 from beamwright.http_api.generation.deltas import Delta
 from beamwright.http_api.generation.response import named_event
 from beamwright.http_api.generation.usage import Usage
 from beamwright.http_api.responses.schemas import AllowedTools, ResponsesBody
 
-_News = tuple[str, JsonObject]
+_StreamEvent = tuple[str, JsonObject]
 """An event's name without `response.`, and its values."""
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"}
 _ECHOED |= {"store", "text", "tool_choice", "tools", "truncation", "background", "top_logprobs"}
@@ -69,8 +69,8 @@ class ResponseWriter:
         failed = self._response | {"status": "failed", "error": fault | {"message": str(error)}}
         return self._written([("failed", {"response": failed})])
 
-    def _written(self, news: Iterable[_News]) -> Iterator[bytes]:
-        for name, values in news:
+    def _written(self, stream_events: Iterable[_StreamEvent]) -> Iterator[bytes]:
+        for name, values in stream_events:
             yield named_event(f"response.{name}", sequence_number=next(self._numbers), **values)
 
     def _finished(self, usage: Usage) -> JsonObject:
@@ -84,7 +84,7 @@ class ResponseWriter:
         self._on_done(self._response)
         return self._response
 
-    def _advance(self, delta: Delta) -> Iterator[_News]:
+    def _advance(self, delta: Delta) -> Iterator[_StreamEvent]:
         """Builds the output. Each event must be written before the next is asked for."""
         for event in self._reader.read(delta.reasoning, delta.text, bool(delta.finish_reason)):
             if event.kind == "call" or event.kind not in ("arguments", self._kind):
@@ -106,7 +106,7 @@ class ResponseWriter:
             self._response["outputs"] = delta.outputs
         yield from self._close(self._response["status"])
 
-    def _open(self, event: Event) -> Iterator[_News]:
+    def _open(self, event: Event) -> Iterator[_StreamEvent]:
         self._kind, self._pieces = event.kind, []
         items: dict[str, tuple[str, JsonObject]] = {
             "reasoning": ("rs", {"type": "reasoning", "summary": [], "content": []}),
@@ -120,7 +120,7 @@ class ResponseWriter:
         if event.kind != "call":
             yield "content_part.added", self._place() | {"part": self._part("")}
 
-    def _close(self, status: str) -> Iterator[_News]:
+    def _close(self, status: str) -> Iterator[_StreamEvent]:
         if not self._kind:
             return
         item, text, place = self._output[-1], "".join(self._pieces), self._place()

@@ -38,7 +38,7 @@ def rank_threshold(
     keys: tl.tensor, size: tl.tensor, floor: tl.tensor, rank: tl.tensor
 ) -> tl.tensor:
     """What the `rank` largest keys reach, ties included; `floor` if no more than those reach it."""
-    low, high, count = _survey(keys, size, floor, 0.0, 1.0, False)
+    low, high, count = _range_and_total(keys, size, floor, 0.0, 1.0, False)
     high = tl.where(count > rank, high, low)
     threshold = _search(keys, size, low, high, rank, 0.0, 1.0, False)
     return tl.where(count > rank, threshold, floor)
@@ -55,7 +55,7 @@ def mass_threshold(
     temperature: tl.tensor,
 ) -> tl.tensor:
     """What the fewest largest logits reach that hold `share` of the mass from `floor` up."""
-    low, high, mass = _survey(keys, size, floor, largest, temperature, True)
+    low, high, mass = _range_and_total(keys, size, floor, largest, temperature, True)
     needed = share * (mass + unlisted_mass)
     return _search(keys, size, low, high, needed, largest, temperature, True)
 
@@ -73,7 +73,7 @@ def _measure(
 
 
 @triton.jit
-def _survey(
+def _range_and_total(
     keys: tl.tensor,
     size: tl.tensor,
     floor: tl.tensor,

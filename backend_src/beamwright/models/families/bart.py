@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from beamwright.kernels.transfers import upload
 from beamwright.models.families.stacks import Attention, FeedForward, Stack, Stacks, describes
-from beamwright.models.networks.hooks import put_given
-from beamwright.models.step_inputs import StepInputs
+from beamwright.models.step_inputs import StepInputs, put_given
 
 _SCALED_OUTSIDE_THE_EMBEDDING = ("marian", "pegasus")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from beamwright.kernels.interface import FLAT_BIASES
 from beamwright.models.families.stacks import Attention, FeedForward, Stack, Stacks, describes
-from beamwright.models.networks.hooks import put_given
+from beamwright.models.step_inputs import put_given
 
 
 @describes("t5", "mt5")

@@ -4,16 +4,20 @@ import threading
 import weakref
 from array import array
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from beamwright.kernels.packed_adapter import PackedAdapter
 from beamwright.kernels.transfers import upload
 
-if TYPE_CHECKING:
-    from beamwright.models.lora.adapter import Adapter
+
+class Entry(Protocol):
+    packed: PackedAdapter
+    matrices: Mapping[str, tuple[Tensor, Tensor]]
 
 
 class AdapterDirectory:
@@ -21,13 +25,13 @@ class AdapterDirectory:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.by_id: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
+        self.by_id: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
         self._addresses = array("q", [0])
         self._on_device: Tensor | None = None
         self._free_ids: deque[int] = deque()
         self._lock = threading.Lock()
 
-    def enter(self, adapter: "Adapter") -> int:
+    def enter(self, adapter: Entry) -> int:
         with self._lock:
             if not self._free_ids:
                 self._free_ids.append(len(self._addresses))

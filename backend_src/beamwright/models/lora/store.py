@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,13 +11,14 @@ from torch import Tensor
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError, InvalidRequestError, NotFoundError
+from beamwright.lru import LruCache
+from beamwright.models.loading import LoadedModel
 from beamwright.models.lora.adapter import Adapter, make_adaptable
 from beamwright.models.lora.directory import AdapterDirectory
 from beamwright.models.lora.lora_dir import LoraDir
 from beamwright.models.lora.peft_files import read_peft_adapter
 from beamwright.models.lora.wire import WireLayout
 from beamwright.models.support import failures_as
-from beamwright.models.weights.loading import LoadedModel
 from beamwright.models.weights.projections import Part
 from beamwright.sampling_config import SamplingConfig
 
@@ -162,19 +162,18 @@ class _TaskCache:
     """Drops the least recently used first. A request that holds an adapter keeps it to its end."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._used, self._reserved = capacity, 0, 0
-        self._adapters: OrderedDict[int, Adapter] = OrderedDict()
+        self._capacity, self._reserved = capacity, 0
+        self._adapters: LruCache[int, Adapter] = LruCache(capacity)
         self._lock = threading.Lock()
 
     def get(self, task_id: int) -> Adapter:
         with self._lock:
-            if task_id not in self._adapters:
+            if (adapter := self._adapters.get(task_id)) is None:
                 raise InvalidRequestError(
                     f"lora_task_id {task_id} is not in the cache: it was never sent, or has been "
                     "evicted. Send it with lora_weights and lora_config."
                 )
-            self._adapters.move_to_end(task_id)
-            return self._adapters[task_id]
+            return adapter
 
     def put(self, task_id: int, adapter: Adapter) -> Adapter:
         if _cost(adapter) > self._capacity - self._reserved:
@@ -184,23 +183,16 @@ class _TaskCache:
                 f"but lora_cache_bytes is {self._capacity}{taken}."
             )
         with self._lock:
-            if earlier := self._adapters.pop(task_id, None):
-                self._used -= _cost(earlier)
+            if earlier := self._adapters.get(task_id):
                 # Clients that send the weights every time then share one copy.
                 adapter = earlier if earlier.digest == adapter.digest else adapter
-            self._adapters[task_id] = adapter
-            self._used += _cost(adapter)
-            self._evict()
+            self._adapters.put(task_id, adapter, _cost(adapter))
         return adapter
 
     def reserve(self, num_bytes: int) -> None:
         with self._lock:
             self._reserved = num_bytes
-            self._evict()
-
-    def _evict(self) -> None:
-        while self._used > self._capacity - self._reserved:
-            self._used -= _cost(self._adapters.popitem(last=False)[1])
+            self._adapters.resize(self._capacity - num_bytes)
 
 
 def _without(values: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from beamwright.kernels.interface import ModelKernels
 from beamwright.kernels.llama_layer import LlamaLayer
 from beamwright.models.caches.layers import AttentionLayer, Layers
 from beamwright.models.caches.paged import Entries, PagedCache
-from beamwright.models.networks.hooks import both_ropes, put_given
-from beamwright.models.step_inputs import StepInputs
+from beamwright.models.networks.hooks import both_ropes
+from beamwright.models.step_inputs import StepInputs, put_given
 from beamwright.models.support import short_rope_length
 from beamwright.models.weights.projections import Projection, step_adapters
-from beamwright.models.weights.sharding.shard import shard_of
+from beamwright.models.weights.shard import shard_of
 
 MERGES = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),

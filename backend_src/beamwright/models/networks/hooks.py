@@ -1,6 +1,6 @@
 """Gives stock modules the two things of a step that their arguments cannot carry."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from beamwright.models.step_inputs import Given, put_given
 from beamwright.models.support import short_rope_length
-
-Given = Sequence[tuple[Tensor, Tensor]]
 
 
 class TokenHooks:
@@ -36,12 +35,6 @@ class TokenHooks:
                 choose = partial(_choose_rope, has_long_rope)
                 hooks.enter_context(rotary.register_forward_hook(choose, with_kwargs=True))
             yield
-
-
-def put_given(embeddings: Tensor, given: Given) -> Tensor:
-    for tokens, rows in given:
-        embeddings[..., tokens, :] = rows.to(embeddings.dtype)
-    return embeddings
 
 
 def both_ropes(rotary: Any, like: Tensor, position_ids: Tensor, *rest: Any, **named: Any) -> Any:

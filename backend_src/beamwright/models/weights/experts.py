@@ -10,7 +10,7 @@ from torch import Tensor
 from beamwright.kernels.interface import ModelKernels
 from beamwright.kernels.quantized import Quantized
 from beamwright.models.weights.quantized_tensor import unwrapped
-from beamwright.models.weights.sharding.shard import shard_of
+from beamwright.models.weights.shard import shard_of
 
 _LLAMA4_EXPERTS = {"is_transposed": True, "has_gate": True}
 _LLAMA4_EXPERTS |= {"has_bias": False, "has_post_expert_norm": False}

@@ -1,9 +1,9 @@
 """Replaces a model's linear layers with ones whose weights the kernel set holds."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,8 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from beamwright.kernels.composed import ReorderedLinear, linear_for
 from beamwright.kernels.interface import Linear, ModelKernels
 from beamwright.kernels.transfers import upload
+from beamwright.models.context import setting
 from beamwright.models.weights.quantized_tensor import QuantizedTensor, unwrapped
-from beamwright.models.weights.sharding.shard import Cut, shard_of
+from beamwright.models.weights.shard import Cut, shard_of
 
 READ_DIRECTLY = ("dt_proj", "kv_b_proj")
 """Layers whose weights are multiplied without calling them, so they are held plain."""
@@ -30,22 +31,8 @@ _scored_tokens: ContextVar[np.ndarray | None] = ContextVar("scored_tokens", defa
 _MOST_NARROW_HEADS = 16
 
 
-@contextmanager
-def applying(adapters: Tensor) -> Iterator[None]:
-    earlier = step_adapters.set(adapters)
-    try:
-        yield
-    finally:
-        step_adapters.reset(earlier)
-
-
-@contextmanager
-def scoring_only(token_ids: np.ndarray) -> Iterator[None]:
-    earlier = _scored_tokens.set(token_ids)
-    try:
-        yield
-    finally:
-        _scored_tokens.reset(earlier)
+applying = partial(setting, step_adapters)
+scoring_only = partial(setting, _scored_tokens)
 
 
 class Projection(nn.Module):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Delivery(Enum):
     DECOUPLED = auto()
-    """A response for each row and sequence, as often as there is news."""
+    """A response for each row and sequence, whenever one has changed."""
     ONE_ROW = auto()
     """One response, whose texts have no batch axis."""
     ALL_ROWS = auto()

@@ -15,7 +15,7 @@ from beamwright.triton_backend.core.dispatcher import Dispatcher
 from beamwright.triton_backend.core.metrics import Metrics
 from beamwright.triton_backend.core.request import CoreRequest, Delivery
 from beamwright.triton_backend.core.siblings import Siblings, count_instances
-from beamwright.triton_backend.pipelines.disaggregation import phases
+from beamwright.triton_backend.wire import phases
 from beamwright.triton_backend.wire import request_decoding as decoding
 from beamwright.triton_backend.wire.model_log import ModelLog
 from beamwright.triton_backend.wire.reply import Reply, declared_outputs, read_inputs

@@ -45,9 +45,9 @@ class TritonPythonModel(bls.TritonPythonModel):
         relayed.reply.tally.audio_seconds = job.duration
         for call in job.calls():
             for response in relayed.generate(self._core, self._inputs_for(call), _CORE_OUTPUTS):
-                news = job.take(read_result({each.name(): each.as_numpy() for each in response}))
-                if news and job.is_streamed:
-                    yield _response(text := text + news, "")
+                added = job.take(read_result({each.name(): each.as_numpy() for each in response}))
+                if added and job.is_streamed:
+                    yield _response(text := text + added, "")
         result = job.result()
         relayed.reply.tally.finish_reasons = [result.finish_reason]
         yield _response(result.text, result.finish_reason)

@@ -10,8 +10,7 @@ from beamwright.engine_config import BLOCK_SIZE
 from beamwright.outputs import PromptOutput, RequestOutput, SequenceOutput
 from beamwright.sampling_config import SamplingConfig
 from beamwright.triton_backend.config import tensors
-from beamwright.triton_backend.pipelines.disaggregation import phases
-from beamwright.triton_backend.wire import arrays
+from beamwright.triton_backend.wire import arrays, phases
 
 Response = dict[str, np.ndarray]
 

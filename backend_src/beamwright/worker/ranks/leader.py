@@ -11,8 +11,8 @@ from torch import Tensor
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.kernels.transfers import Download
-from beamwright.models.lora.adapter import Adapter
-from beamwright.models.weights.loading import check_divisible
+from beamwright.models.loading import check_divisible
+from beamwright.models.lora.directory import Entry
 from beamwright.sampling_config import SamplingConfig
 from beamwright.scheduling.plan import Join, Masks, StepPlan, StepResult
 from beamwright.worker.ranks.team import Team
@@ -23,7 +23,7 @@ class Leader(Worker):
     def __init__(self, config: EngineConfig) -> None:
         check_divisible(config)
         self._team = team = Team(config)
-        self._sent_adapters: dict[int, weakref.ref[Adapter]] = {}
+        self._sent_adapters: dict[int, weakref.ref[Entry]] = {}
         try:
             team.assemble()
             super().__init__(replace(config, device=str(team.device)), team.ranks)

@@ -5,16 +5,15 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from beamwright.engine_config import EngineConfig
 from beamwright.errors import ConfigError
 from beamwright.kernels.collectives import ALONE
+from beamwright.processes import start_module
 from beamwright.worker.devices import device_of_rank
 from beamwright.worker.ranks import RANKS_VARIABLE
 from beamwright.worker.ranks.channel import Channel
@@ -112,10 +111,4 @@ class Team:
 
 
 def start_follower(port: int, rank: int, size: int) -> subprocess.Popen:
-    # Inside Triton's stub, sys.executable need not be Python.
-    python = Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
-    return subprocess.Popen(
-        [python, "-P", "-m", __package__, *map(str, (port, rank, size))],
-        stdin=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-    )
+    return start_module("beamwright.worker.ranks", port, rank, size, stdin=subprocess.PIPE)

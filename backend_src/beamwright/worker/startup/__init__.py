@@ -1,1 +1,1 @@
-"""What runs before the first request: checks of kernels, graphs and models, and warm-up."""
+"""From a config to runners that are ready: loading, sizing the cache, and warming up."""

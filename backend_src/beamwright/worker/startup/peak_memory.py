@@ -13,10 +13,10 @@ from beamwright.kernels.interface import Kernels
 from beamwright.kernels.transfers import upload
 from beamwright.scheduling.cache_spec import CacheSpec
 from beamwright.worker.capacity import MEMORY_ADVICE, Capacity, step_limits
+from beamwright.worker.checks.trial_steps import blank_sources, blank_step
 from beamwright.worker.hardware import free_bytes
 from beamwright.worker.prepared_model import PreparedModel
 from beamwright.worker.runner import ModelRunner
-from beamwright.worker.startup.trial_steps import blank_sources, blank_step
 from beamwright.worker.startup.warm_up import capture_graphs
 
 _FRAGMENTATION = 1.25

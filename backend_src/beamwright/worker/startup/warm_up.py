@@ -8,11 +8,11 @@ import torch
 from beamwright.engine_config import BLOCK_SIZE
 from beamwright.errors import ConfigError
 from beamwright.models.support import one_line
+from beamwright.worker.capture import Work, count_host_syncs
+from beamwright.worker.checks.self_check import GRAPH_ADVICE, check_graphs
+from beamwright.worker.checks.trial_steps import blank_sources, blank_step
 from beamwright.worker.graphs import DecodeGraphs
 from beamwright.worker.runner import ModelRunner
-from beamwright.worker.startup.capture import Work, count_host_syncs
-from beamwright.worker.startup.self_check import GRAPH_ADVICE, check_graphs
-from beamwright.worker.startup.trial_steps import blank_sources, blank_step
 
 _logger = logging.getLogger(__name__)
 

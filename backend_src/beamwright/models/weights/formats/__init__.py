@@ -13,7 +13,7 @@ from torch import Tensor
 
 from beamwright.models.weights.formats import awq, compressed, fp8, gptq, mxfp4
 from beamwright.models.weights.formats.stored import Deferred, InFile, Stored, as_tensor, mapped
-from beamwright.models.weights.sharding.shard import Cut
+from beamwright.models.weights.shard import Cut
 
 _FORMATS: dict[str, Any] = {
     "awq": awq,

@@ -12,7 +12,7 @@ from beamwright.gguf_files import GgufModel, TensorPlace, gguf_library
 from beamwright.kernels.quantized import Quantized
 from beamwright.models.weights.formats.ggml_blocks import BLOCK_READERS
 from beamwright.models.weights.formats.stored import Deferred, as_tensor
-from beamwright.models.weights.sharding.shard import Cut
+from beamwright.models.weights.shard import Cut
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXPERTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from beamwright.kernels.quantized import LEAST_GROUP, UNIT_SPAN, Quantized, join_nibbles
 from beamwright.models.weights.quantized_tensor import QuantizedTensor
-from beamwright.models.weights.sharding.shard import Cut
+from beamwright.models.weights.shard import Cut
 
 _SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -10,8 +10,8 @@ from weakref import WeakMethod
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from beamwright.models.weights.shard import Shard
 from beamwright.models.weights.sharding.plan import ShardingPlan
-from beamwright.models.weights.sharding.shard import Shard
 
 
 def connect_layers(model: Any, plan: ShardingPlan) -> None:

@@ -17,7 +17,7 @@ from beamwright.engine_config import MAX_TENSOR_PARALLEL_SIZE
 from beamwright.kernels.collectives import Ranks
 from beamwright.models.weights.experts import expert_weights
 from beamwright.models.weights.projections import READ_DIRECTLY, ROUTERS, is_linear
-from beamwright.models.weights.sharding.shard import Cut, Shard
+from beamwright.models.weights.shard import Cut, Shard
 
 _PAIRED = {"colwise": "outputs", "rowwise": "inputs"}
 _LEFT_WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")

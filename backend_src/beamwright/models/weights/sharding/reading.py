@@ -11,8 +11,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from beamwright.kernels.quantized import OWN_GROUP
 from beamwright.models.weights.formats.stored import share_of
+from beamwright.models.weights.shard import Cut
 from beamwright.models.weights.sharding.plan import ShardingPlan
-from beamwright.models.weights.sharding.shard import Cut
 
 _EXPERT_NUMBER = re.compile(r"experts\.(?:expert_)?(\d+)\.")
 

@@ -11,7 +11,7 @@ from beamwright.triton_backend.config import model_configs as models
 from beamwright.triton_backend.config import tensors
 from beamwright.triton_backend.config.model_configs import Model
 from beamwright.triton_backend.config.parameters import read_parameters
-from beamwright.triton_backend.pipelines.disaggregation.phases import IS_CANCELLED, PAYLOAD
+from beamwright.triton_backend.wire.phases import IS_CANCELLED, PAYLOAD
 
 CONTEXT = "context"
 GENERATION = "generation"

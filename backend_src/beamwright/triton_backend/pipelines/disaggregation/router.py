@@ -8,11 +8,11 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from beamwright.errors import InvalidRequestError
-from beamwright.triton_backend.pipelines.disaggregation import phases
 from beamwright.triton_backend.pipelines.disaggregation.allowance import Allowance
 from beamwright.triton_backend.pipelines.disaggregation.peer_tally import tallied
-from beamwright.triton_backend.pipelines.disaggregation.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.relay.relay import RelayedRequest, Tensors, stop_on
+from beamwright.triton_backend.wire import phases
+from beamwright.triton_backend.wire.phases import IS_CANCELLED, PAYLOAD
 from beamwright.triton_backend.wire.request_decoding import CALLER_ID
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from beamwright.triton_backend.config import model_configs as models
 from beamwright.triton_backend.config import tensors
 from beamwright.triton_backend.config.model_configs import EnsembleStep, Model, same_names
 from beamwright.triton_backend.config.tensors import TensorSpec
-from beamwright.triton_backend.pipelines.disaggregation.phases import IS_CANCELLED
 from beamwright.triton_backend.pipelines.other_wires.configs import vllm_model
+from beamwright.triton_backend.wire.phases import IS_CANCELLED
 
 ENCODERS = "multimodal_encoders"
 IMAGE_INPUTS = (

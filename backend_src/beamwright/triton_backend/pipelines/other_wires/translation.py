@@ -79,7 +79,7 @@ class Translation:
     def responses(
         self, core: str, inputs: Mapping[str, Any], encode: Callable[[Result], Response]
     ) -> Iterator[list[Any]]:
-        """`encode` gets a result with a place for each sequence, also one that has no news."""
+        """`encode` gets a result with a place for each sequence, also one that has not changed."""
         relayed, sampling = self._relayed, self.sampling
         relayed.parameters[CALLER_IS_UNARY] |= not sampling.stream  # All sequences come as one.
         names = [spec.name for spec in tensors.OUTPUTS]
@@ -90,7 +90,7 @@ class Translation:
             places = self._ranking(result.sequences)
             ours = self._own_outputs(given, places)
             if sampling.stream and not sampling.is_beam_search:
-                row = [_without_news(sequence) for sequence in row]
+                row = [_without_new_tokens(sequence) for sequence in row]
                 row[result.sequences[0].index] = result.sequences[0]
             else:
                 row = [result.sequences[place] for place in places]
@@ -135,7 +135,7 @@ def _count_draws(sampling: SamplingConfig, best_of: int | None) -> int:
     return best_of
 
 
-def _without_news(sequence: Sequence) -> Sequence:
+def _without_new_tokens(sequence: Sequence) -> Sequence:
     return replace(sequence, text="", reasoning="", token_ids=[], log_probs=None)
 
 

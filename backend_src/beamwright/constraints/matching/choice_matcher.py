@@ -3,7 +3,8 @@
 import numpy as np
 
 from beamwright.constraints.choices.trie import HAS_CHILDREN, IS_ITEM, Choices
-from beamwright.constraints.matcher import GuideMatcher, MatcherState
+from beamwright.constraints.matching.matcher import GuideMatcher
+from beamwright.constraints.matching.state import MatcherState
 
 
 class ChoiceMatcher(GuideMatcher):

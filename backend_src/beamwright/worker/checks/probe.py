@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from beamwright.models.step_inputs import StepInputs
+from beamwright.worker.checks.trial_steps import TRIAL_SOURCE, trial_step
 from beamwright.worker.spans import Span
-from beamwright.worker.startup.trial_steps import TRIAL_SOURCE, trial_step
 
 TESTED_ARCHITECTURES = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama"),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from beamwright.kernels.quantized import Quantized
+from beamwright.models.weight_registry import Weights
 from beamwright.models.weights.projections import Head
-from beamwright.models.weights.registry import Weights
 
 _SAMPLE_ROWS = 37
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beamwright.constraints.matcher import GuideMatcher, fill_masks
+from beamwright.constraints.matching.matcher import GuideMatcher, fill_masks
 from beamwright.scheduling.plan import Masks
 
 

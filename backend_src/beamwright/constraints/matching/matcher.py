@@ -1,146 +1,36 @@
 """Which tokens a guided sequence may take next: free reasoning, the trigger, then the grammar."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from beamwright.constraints.automata.automaton import MAX_BYTES
 from beamwright.constraints.automata.expressions import TooComplexError
-from beamwright.constraints.choices.trie import ROOT, Choices
 from beamwright.constraints.grammars import limits
-from beamwright.constraints.grammars.grammar import AutomatonParser, Grammar, XgrammarParser
-from beamwright.constraints.grammars.watchdog import Task, Watchdog
-from beamwright.constraints.token_sets import TokenSets, add_token
+from beamwright.constraints.grammars.grammar import Grammar, XgrammarParser
+from beamwright.constraints.grammars.watchdog import Task
+from beamwright.constraints.matching.guide import Guide, Parser
+from beamwright.constraints.matching.state import MatcherState, Opening, Reasoning
+from beamwright.constraints.token_sets import add_token
 from beamwright.errors import GenerationError
-from beamwright.text.tokenizer import Tokenizer
 from beamwright.text.trigger import Opener, Spelling, Trigger
 
-Parser = XgrammarParser | AutomatonParser
 T = TypeVar("T")
 
 
-@dataclass(kw_only=True, eq=False)
-class Guide:
-    """What the sequences of one request share.
-
-    xgrammar makes the masks until it is slow at one, and then the automaton does. If that is
-    slow too, xgrammar gets a longer try, and after that the request fails.
-    """
-
-    tokens: TokenSets
-    tokenizer: Tokenizer
-    barred_ids: frozenset[int]
-    """Special tokens that `tokens` spells, but that this request's grammar may not write."""
-    grammar: Grammar | None
-    choices: Choices | None
-    matcher_type: "type[GuideMatcher]"
-    opener: Opener | None
-    trigger: Trigger | None
-    watchdog: Watchdog
-    max_new_tokens: int
-    must_complete: bool
-    max_reasoning_tokens: int
-    cuts_reasoning: bool
-    """`max_reasoning_tokens` was lowered, to leave room for an answer."""
-    end_ids: frozenset[int]
-    ends_early: bool
-    """False for a request without end ids: then `end_ids` only close an exhausted grammar."""
-    is_slow_as_automaton: bool = False
-    is_too_slow: bool = False
-    seconds_spent: float = 0.0
-    """By the automaton, on the latest masks."""
-
-    @property
-    def leaves_answer_free(self) -> bool:
-        return self.grammar is None and self.choices is None
-
-    @cached_property
-    def end_mask(self) -> np.ndarray:
-        return self.tokens.mask_of(self.end_ids)
-
-    @cached_property
-    def unbarred_mask(self) -> np.ndarray:
-        return ~self.tokens.mask_of(self.barred_ids)
-
-    @cached_property
-    def has_two_parsers(self) -> bool:
-        grammar = self.grammar
-        return bool(grammar and grammar.compiled and grammar.automaton and not self.must_complete)
-
-    @property
-    def uses_xgrammar(self) -> bool:
-        grammar = self.grammar
-        if grammar is None or grammar.compiled is None or self.must_complete:
-            return False
-        return self.is_slow_as_automaton or not grammar.is_slow_in_xgrammar
-
-    @property
-    def mask_seconds(self) -> float:
-        """For the parser in use."""
-        if not self.has_two_parsers:
-            return limits.MAX_MASK_SECONDS
-        is_first_try = self.uses_xgrammar and not self.is_slow_as_automaton
-        return limits.HANDOVER_SECONDS if is_first_try else limits.MAX_MASK_SECONDS / 2
-
-    def give_up_parser(self) -> None:
-        if not (self.grammar and self.has_two_parsers) or self.is_slow_as_automaton:
-            self.is_too_slow = True
-        elif self.uses_xgrammar:
-            self.grammar.is_slow_in_xgrammar = True
-        else:
-            self.is_slow_as_automaton = True
-
-    def new_parser(self, grammar: Grammar) -> Parser:
-        if grammar.compiled and self.uses_xgrammar:
-            return XgrammarParser.start(grammar.compiled)
-        assert grammar.automaton is not None
-        return AutomatonParser(grammar.automaton, grammar.endings if self.must_complete else None)
-
-    def new_matcher(self) -> "GuideMatcher":
-        state = MatcherState(None, None, self.max_new_tokens)
-        if self.opener:
-            state = state._replace(opening=_Opening())
-        elif self.trigger:
-            state = state._replace(reasoning=_Reasoning(self.max_reasoning_tokens))
-        return self.matcher_type(self, None, state)
-
-
-class _Reasoning(NamedTuple):
-    free_tokens: int
-    """At 0, the trigger is forced."""
-    held: Spelling = Spelling()
-
-
-class _Opening(NamedTuple):
-    """A reply's start, while it may still become the opener. The grammar reads it meanwhile."""
-
-    seen: bytes = b""
-    held: bytes = b""
-    """Its text, should it turn out to be an answer."""
-    may_be_answer: bool = True
-
-
-class MatcherState(NamedTuple):
-    previous: "MatcherState | None"
-    reasoning: _Reasoning | None
-    tokens_left: int
-    was_steered: bool = False
-    parsed: bytes = b""
-    """What the latest token gave the parser."""
-    opening: _Opening | None = None
-    node: int = ROOT
-    """Where the answer stands in a trie of choices."""
-
-
 class GuideMatcher:
-    def __init__(self, guide: Guide, parser: Parser | None, state: MatcherState) -> None:
+    def __init__(self, guide: Guide) -> None:
         self.guide = guide
-        self._parser = parser
-        self._state = state
+        self._parser: Parser | None = None
+        self._state = MatcherState(None, None, guide.max_new_tokens)
+        if guide.opener:
+            self._state = self._state._replace(opening=Opening())
+        elif guide.trigger:
+            self._state = self._state._replace(reasoning=Reasoning(guide.max_reasoning_tokens))
 
     @property
     def is_reasoning(self) -> bool:
@@ -218,7 +108,9 @@ class GuideMatcher:
         return added
 
     def fork(self) -> "GuideMatcher":
-        return type(self)(self.guide, self._parser and self._parser.fork(), self._state)
+        child = copy.copy(self)
+        child._parser = self._parser and self._parser.fork()
+        return child
 
     def rollback(self, count: int) -> None:
         state, parser_steps = self._state, 0
@@ -382,7 +274,7 @@ class GuideMatcher:
         return b"", piece
 
     def _advance_opening(
-        self, opening: _Opening, opener: Opener, token: int
+        self, opening: Opening, opener: Opener, token: int
     ) -> tuple[bytes, bytes] | None:
         state, guide = self._state, self.guide
         seen, left = opening.seen + guide.tokenizer.token_bytes(token), state.tokens_left - 1
@@ -391,20 +283,20 @@ class GuideMatcher:
             return None
         if (rest := opener.rest(seen)) is not None:
             free_tokens = max(guide.max_reasoning_tokens - (guide.max_new_tokens - left), 0)
-            self._parser, self._state = None, MatcherState(state, _Reasoning(free_tokens), left)
+            self._parser, self._state = None, MatcherState(state, Reasoning(free_tokens), left)
             return rest, b""
         if added is None:
             self._state = MatcherState(
-                state, None, left, opening=_Opening(seen, may_be_answer=False)
+                state, None, left, opening=Opening(seen, may_be_answer=False)
             )
         elif opener.may_follow(seen):
-            self._state = self._state._replace(opening=_Opening(seen, opening.held + added[1]))
+            self._state = self._state._replace(opening=Opening(seen, opening.held + added[1]))
         else:
             return b"", opening.held + added[1]
         return b"", b""
 
     def _advance_reasoning(
-        self, reasoning: _Reasoning, trigger: Trigger, picked: int
+        self, reasoning: Reasoning, trigger: Trigger, picked: int
     ) -> tuple[bytes, bytes] | None:
         if not reasoning.free_tokens and picked != trigger.next_token(reasoning.held):
             return None
@@ -412,7 +304,7 @@ class GuideMatcher:
         state, left, is_steered = self._state, self._state.tokens_left - 1, self.is_steered
         if rest is None:
             free_tokens = 0 if self._tries_to_end(picked) else max(reasoning.free_tokens - 1, 0)
-            self._state = MatcherState(state, _Reasoning(free_tokens, held), left, is_steered)
+            self._state = MatcherState(state, Reasoning(free_tokens, held), left, is_steered)
             return thought, b""
         # The model wrote this token unguided. If its rest cannot start the answer, it is dropped.
         start = rest if rest and self._may_start_with(rest, left) else b""

@@ -19,31 +19,31 @@ from beamwright.models.networks.paged import PagedNetwork, attend, set_attention
 from beamwright.models.step_inputs import StepInputs
 from beamwright.scheduling.cache_spec import Reach
 
-_IMPLEMENTATION = "beamwright_survey"
+_IMPLEMENTATION = "beamwright_tracing"
 
 
 @torch.inference_mode()
-def survey_layers(
+def trace_layers(
     model: Any, vocab_size: int, step: StepInputs, ranks: Ranks = ALONE
 ) -> tuple[Layers, int]:
     """Also the width of the logits. An exception says why the model cannot be paged.
 
     `step` is one sequence in block 0.
     """
-    network, survey = PagedNetwork(model, reference, vocab_size), _Survey(step, model.dtype, ranks)
+    network, tracer = PagedNetwork(model, reference, vocab_size), _Tracer(step, model.dtype, ranks)
     AttentionInterface.register(_IMPLEMENTATION, attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)
     set_attention(model, _IMPLEMENTATION)
     try:
-        logits = network.run(survey)
+        logits = network.run(tracer)
     finally:
         set_attention(model, "eager")
-    if not (survey.attention or survey.states):
+    if not (tracer.attention or tracer.states):
         raise ValueError("its layers bypass transformers' attention interface")
-    return Layers(tuple(survey.attention), tuple(survey.states)), logits.shape[1]
+    return Layers(tuple(tracer.attention), tuple(tracer.states)), logits.shape[1]
 
 
-class _Survey(LayerCalls):
+class _Tracer(LayerCalls):
     """Notes each call, and makes the cache that it needs on the spot."""
 
     def __init__(self, step: StepInputs, dtype: torch.dtype, ranks: Ranks) -> None:
@@ -112,7 +112,7 @@ def _describe_mask(
         return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
 
     window, is_chunked = local_size or 0, False
-    # A mask that also groups an image's tokens knows only the survey's own few positions.
+    # A mask that also groups an image's tokens knows only the trace's own few positions.
     with suppress(IndexError):
         is_chunked = window > 1 and not sees(window, window - 1)
     return None if sees(0, 1) else CausalMask(Reach(window, is_chunked))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from beamwright.kernels.interface import ModelKernels
+from beamwright.models.loading import LoadedModel
 from beamwright.models.weights.experts import group_experts
-from beamwright.models.weights.loading import LoadedModel
 from beamwright.models.weights.projections import Part, Projection, prepare_projections
 from beamwright.models.weights.quantized_tensor import QuantizedTensor
 from beamwright.models.weights.quantizing import quantized_like

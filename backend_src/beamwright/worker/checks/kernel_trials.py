@@ -19,7 +19,7 @@ from beamwright.kernels.packed_adapter import LowRankUpdate, PackedAdapter
 from beamwright.kernels.quantized import Quantized
 from beamwright.models.caches.layers import AttentionLayer, ConvLayer, Layers, ScanLayer
 from beamwright.models.caches.paged import entries_in
-from beamwright.worker.startup.quantized_trials import QuantizedShape, quantized_trials
+from beamwright.worker.checks.quantized_trials import QuantizedShape, quantized_trials
 
 Trial = tuple[str, tuple[Any, ...]]
 """A kernel's name, and its arguments on the CPU."""

@@ -22,10 +22,10 @@ from beamwright.models.caches.paged import PagedCache
 from beamwright.models.step_inputs import StepInputs
 from beamwright.models.support import one_line
 from beamwright.scheduling.block_pool import blocks_for
+from beamwright.worker.checks.kernel_trials import ModelShape, Trial, all_trials, copy_to
+from beamwright.worker.checks.trial_steps import trial_step
 from beamwright.worker.graphs import DecodeGraphs
 from beamwright.worker.spans import Span
-from beamwright.worker.startup.kernel_trials import ModelShape, Trial, all_trials, copy_to
-from beamwright.worker.startup.trial_steps import trial_step
 
 GRAPH_ADVICE = "Start with --no-cuda-graphs, or with --kernels reference."
 _KERNEL_ADVICE = "Start with --kernels reference to serve without the GPU kernels."

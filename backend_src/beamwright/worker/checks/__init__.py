@@ -1,0 +1,1 @@
+"""Compares kernels, networks and graphs with a reference, before any request can use them."""
