@@ -13,7 +13,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
-.PHONY: test-all bench-formats templates frameworks load
+.PHONY: test-all bench-formats templates frameworks load router-check chart-check
 
 install: .venv/.installed
 
@@ -66,6 +66,14 @@ templates: install
 frameworks load: %: install .venv-%/.installed
 	$(BIN)/python -m scripts.clients $@ .venv-$@ $(ARGS)
 
+router-check: install .venv-router/.installed
+	$(BIN)/python -m pytest deploy/checks/test_router*.py $(ARGS)
+
+# In a network of its own, since a pod has fixed ports and listens on every interface.
+chart-check: install .venv-router/.installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+		$(BIN)/python -m pytest deploy/checks/test_chart*.py $(ARGS)
+
 .venv/.installed: pyproject.toml constraints.txt
 	$(new_environment)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
@@ -89,6 +97,11 @@ frameworks load: %: install .venv-%/.installed
 	@touch $@
 
 .venv-frameworks/.installed .venv-load/.installed: .venv-%/.installed: scripts/clients/%-requirements.txt
+	$(new_environment)
+	$(@D)/bin/pip install --requirement $<
+	@touch $@
+
+.venv-router/.installed: deploy/router-requirements.txt
 	$(new_environment)
 	$(@D)/bin/pip install --requirement $<
 	@touch $@
