@@ -14,6 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _SMALL_CACHE = "--kv-cache-tokens=16384"
+_SLOWEST_FOLDERS = "gpu", "launch", "end_to_end", "release", "engine", "http_api"
 _FREEZING = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
 _SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server", "agent_server"}
 
@@ -21,16 +22,23 @@ _SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server", "agent_server"}
 def pytest_configure(config):
     config.addinivalue_line("markers", "extended: a sweep, a soak or a large model; in test-all")
     config.addinivalue_line("markers", "alone: the other test process waits while this one runs")
+    config.option.loadscopereorder = False  # It would take many tests for much time.
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A file stays in one process, and so do all that share a server, so none starts twice."""
+    """A file stays in one process, and so do all that share a server, so none starts twice.
+
+    The long runs come first, which lets the processes end together.
+    """
     if hasattr(config, "workerinput"):
         sharing = {item.path for item in items if _SHARED_SERVERS.intersection(item.fixturenames)}
         for item in items:
             group = "shared-servers" if item.path in sharing else item.nodeid.partition("::")[0]
             item.add_marker(pytest.mark.xdist_group(group))
+        ranks = {folder: rank for rank, folder in enumerate(_SLOWEST_FOLDERS)}
+        items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+        items.sort(key=lambda item: item.path not in sharing)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -43,14 +43,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.gpu_check", description=__doc__)
     parser.add_argument(
         "--rehearse",
-        action="store_true",
-        help="with no GPU: small sizes, Triton's interpreter and a simulated card",
+        nargs="*",
+        metavar="STAGE",
+        help="with no GPU: small sizes, Triton's interpreter and a simulated card. "
+        f"The stages are {', '.join(_rehearsal())}",
     )
-    is_rehearsal = parser.parse_args().rehearse
+    stages = parser.parse_args().rehearse
+    if unknown := set(stages or ()) - _rehearsal().keys():
+        parser.error(f"There is no stage {min(unknown)}.")
+    is_rehearsal = stages is not None
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Run `make install` first.")
     if is_rehearsal:
-        failed = _run_together(_rehearsal(), REHEARSAL_SECONDS)
+        chosen = {name: _rehearsal()[name] for name in stages or _rehearsal()}
+        failed = _run_together(chosen, REHEARSAL_SECONDS)
     else:
         _require_gpu()
         # Most of the tests' time is compiling, on one core a process.
@@ -68,7 +74,8 @@ def main() -> None:
 def _rehearsal() -> Stages:
     interpreted = (*_PYTEST, "-p", "tests.gpu.interpreter", "-m")
     return {
-        "kernels": (*interpreted, "not large", *_KERNEL_TESTS),
+        "kernels": (*interpreted, "not large and not extended", *_KERNEL_TESTS),
+        "float16": (*interpreted, "not large and extended", *_KERNEL_TESTS),
         "engine": (*interpreted, "interpreted", _ENGINE_TESTS[0]),
         "benchmarks": (*_BENCHMARKS, "--rehearse", *" ".join(BENCHMARK_SECONDS).split()),
     }

@@ -83,11 +83,7 @@ def test_two_phases_leave_one_line(entry, place, model):
 
 @pytest.mark.parametrize(
     ("server", "model"),
-    [
-        ("local", ROUTER),
-        ("remote", ROUTER),
-        *(extended("local", model) for model in ENTRY_POINTS if model != ROUTER),
-    ],
+    [("remote", ROUTER), *(extended("local", model) for model in ENTRY_POINTS)],
 )
 def test_every_field_works(entry, server, model):
     """Its proofs show that len_penalty, early_stopping and prompt_ignore_length change outputs."""

@@ -29,7 +29,9 @@ def server(folder):
         yield running
 
 
-@pytest.mark.parametrize("model", [*ENTRY_POINTS[:2], *map(extended, ENTRY_POINTS[2:])])
+@pytest.mark.parametrize(
+    "model", [each if each == "ensemble" else extended(each) for each in ENTRY_POINTS]
+)
 def test_every_field_acts(server, folder, model):
     point = EntryPoint(server, model, folder, decoder_text_input=PROMPT)
     walk_fields(point, left_out=ACT_ON_THE_ENCODER)

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 from beamwright.media.limits import MAX_IMAGES, MAX_URL_BYTES
 from tests.support.field_walk import prepare_walk, walk_fields
 from tests.support.flat_wire import FlatModel
+from tests.support.marks import extended
 from tests.support.openai_api import sdk_for, user
 from tests.support.request_log import logged, summary
 from tests.support.server import running_server
@@ -55,7 +56,7 @@ def bls(server, folder):
     return EntryPoint(server, "tensorrt_llm_bls", folder, **DEFAULTS)
 
 
-@pytest.mark.parametrize("model", ENTRY_POINTS[1:])
+@pytest.mark.parametrize("model", [ENTRY_POINTS[1], *map(extended, ENTRY_POINTS[2:])])
 def test_every_field_works(server, folder, model):
     walk_fields(EntryPoint(server, model, folder))
 

@@ -6,13 +6,15 @@ import pytest
 
 from beamwright import LLM
 from tests.support.engines import assert_matches_oracle, run_together, tokens_of
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 
 PROMPT = "The capital of France is"
 
 
 @pytest.fixture(
-    scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    scope="module",
+    params=[extended("openai-community/gpt2"), "HuggingFaceTB/SmolLM2-135M-Instruct"],
 )
 def llm(request):
     with LLM(request.param, dtype="float32", kv_cache_tokens=8192) as llm:

@@ -15,27 +15,30 @@ from beamwright.kernels.interface import AttentionBatch
 from scripts.bench.harness import ROOT
 from tests.support.marks import extended
 
-MODELS_BY_CAPABILITY = {
-    80: ("llama-3-8b", "gemma-2-9b", "mixers", "4-bit", "t5"),
-    90: ("llama-3-8b", "gpt2", "mixers", "8-bit", "t5"),
-}
+EVERY_KERNEL = "llama-3-8b", "mixers", "8-bit"
 LEAST_SHARED_BYTES_OF_A_CARD = 99 * 1024
 MOST_SPILLED_BYTES = 16
 """A thread's. ptxas may spill a few words even with registers to spare."""
 
 
 @functools.cache
-def compile_for(capability):
-    command = [sys.executable, "-m", "tests.gpu.cross_compile", str(capability)]
-    command += MODELS_BY_CAPABILITY[capability]
+def compile_for(capability, *models):
+    command = [sys.executable, "-m", "tests.gpu.cross_compile", str(capability), *models]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
-@pytest.fixture(params=[extended(80), 90], ids="sm_{}".format)
+@pytest.fixture(
+    params=[
+        (90, *EVERY_KERNEL),
+        extended((90, *EVERY_KERNEL, "gpt2", "t5")),
+        extended((80, "llama-3-8b", "gemma-2-9b", "mixers", "4-bit", "t5")),
+    ],
+    ids=["Hopper", "Hopper, more models", "Ampere"],
+)
 def compiled(request):
-    return compile_for(request.param)
+    return compile_for(*request.param)
 
 
 def test_every_kernel_compiles(compiled):
@@ -62,7 +65,9 @@ def test_attention_uses_tensor_cores_except_in_float32(compiled):
 
 
 def test_fp8_weights_get_fp8_products():
-    products = [each for each in compile_for(90) if each["kernel"] == "_multiply_quantized"]
+    products = [
+        each for each in compile_for(90, *EVERY_KERNEL) if each["kernel"] == "_multiply_quantized"
+    ]
     # For a few rows, Triton widens FP8 to halves, whose products are the same.
     assert not products[1]["fp8_products"] and products[3]["fp8_products"]
 

@@ -13,6 +13,7 @@ from scripts.bench.harness import ROOT
 from scripts.gpu_check import benchmarks
 from scripts.gpu_check.host import idle_share
 from scripts.gpu_check.sizes import REHEARSAL
+from tests.support.marks import extended
 
 ABSENT_BESIDE_A_GPU = ("xgrammar", "tritonclient", "pytriton", "jsonschema", "fastapi")
 
@@ -24,13 +25,30 @@ def gpu_check(*flags, **environment):
     )
 
 
-def test_the_kernel_suite_and_the_engine_pass_in_the_interpreter(tmp_path):
+@pytest.fixture
+def rehearse(tmp_path):
     for name in ABSENT_BESIDE_A_GPU:
         (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not installed')")
-    done = gpu_check("--rehearse", PYTHONPATH=str(tmp_path), OMP_NUM_THREADS="1")
-    assert done.returncode == 0, done.stdout + done.stderr
-    kernel_tests, engine_tests = map(int, re.findall(r"(\d+) passed", done.stdout))
-    assert kernel_tests > 100 and engine_tests
+
+    def run(*stages):
+        done = gpu_check("--rehearse", *stages, PYTHONPATH=str(tmp_path))
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("stage", "fewest"), [("kernels", 100), ("engine", 1), extended("float16", 30)]
+)
+def test_the_gpu_kernels_pass_in_the_interpreter(rehearse, stage, fewest):
+    (passed,) = re.findall(r"(\d+) passed", rehearse(stage).stdout)
+    assert int(passed) >= fewest
+
+
+@pytest.mark.extended
+def test_every_benchmark_runs_on_the_simulated_card(rehearse):
+    done = rehearse("benchmarks")
     assert len(re.findall(r"(×|ms): (met|missed)", done.stdout)) == 5
     timed = set(re.findall(r"\w+", done.stdout.partition("== benchmarks")[2]))
     assert set(gpu.__all__) - timed == {"prepare_linear", "pack_groups"}

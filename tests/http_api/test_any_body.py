@@ -16,6 +16,7 @@ from beamwright.http_api.openai.schemas import ChatBody, CompletionBody
 from beamwright.http_api.responses.routes import response_writer
 from beamwright.http_api.responses.schemas import ResponsesBody
 from beamwright.http_api.responses.store import ResponseStore
+from tests.support.marks import extended
 from tests.support.openai_api import CLOCK, WEATHER, fetch, user
 
 CALL = {"id": "1", "type": "function", "function": {"name": "get_time", "arguments": "{}"}}
@@ -109,8 +110,8 @@ def bodies(path):
     kind, _, valid = ROUTES[path]
     names = st.sampled_from([*kind.model_fields, *kind.passed_on])
     good = st.sampled_from(valid)
-    extended = st.builds(dict.__or__, good, st.dictionaries(names, VALUES, min_size=1, max_size=2))
-    return (good.flatmap(changed) | extended).map(_short) | st.binary(max_size=30)
+    enlarged = st.builds(dict.__or__, good, st.dictionaries(names, VALUES, min_size=1, max_size=2))
+    return (good.flatmap(changed) | enlarged).map(_short) | st.binary(max_size=30)
 
 
 def _short(body):
@@ -120,37 +121,38 @@ def _short(body):
     return json.dumps(body).encode()
 
 
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
+def for_some_bodies(path, count, check):
+    options = {"derandomize": True, "database": None, "deadline": None}
+    seeded = settings(max_examples=count, suppress_health_check=list(HealthCheck), **options)
+    seeded(given(bodies(path))(check))()
 
 
+@pytest.mark.parametrize("count", [150, extended(400)])
 @pytest.mark.parametrize("path", ROUTES)
-@seeded(400)
-@given(data=st.data())
-def test_a_body_becomes_a_job_or_a_client_error(tag_model, path, data):
+def test_a_body_becomes_a_job_or_a_client_error(tag_model, path, count):
     kind, plan, _ = ROUTES[path]
-    try:
-        job = plan(parse_body(kind, data.draw(bodies(path))), tag_model)
-    except (ApiError, InvalidRequestError) as error:
-        fault = ApiError.of(error)
-        assert fault.status in (400, 404)
-        assert str(fault).encode()
-    else:
-        assert job.prompts
+
+    def check(body):
+        try:
+            job = plan(parse_body(kind, body), tag_model)
+        except (ApiError, InvalidRequestError) as error:
+            fault = ApiError.of(error)
+            assert fault.status in (400, 404)
+            assert str(fault).encode()
+        else:
+            assert job.prompts
+
+    for_some_bodies(path, count, check)
 
 
+@pytest.mark.parametrize("count", [30, extended(90)])
 @pytest.mark.parametrize("path", ROUTES)
-@seeded(90)
-@given(data=st.data())
-def test_the_server_answers_with_a_result_or_a_client_error(chat_server, path, data):
-    status, documents = fetch(chat_server, path, data.draw(bodies(path)))
-    assert status in (200, 400, 404)
-    for document in documents:
-        if error := document.get("response", document).get("error"):
-            assert error.get("type", error["code"]) in CLIENT_ERRORS
+def test_the_server_answers_with_a_result_or_a_client_error(chat_server, path, count):
+    def check(body):
+        status, documents = fetch(chat_server, path, body)
+        assert status in (200, 400, 404)
+        for document in documents:
+            if error := document.get("response", document).get("error"):
+                assert error.get("type", error["code"]) in CLIENT_ERRORS
+
+    for_some_bodies(path, count, check)

@@ -17,6 +17,7 @@ from beamwright.kernels.cpu.linear import _multiply
 from beamwright.kernels.cpu.native.compiler import compile_function
 from beamwright.kernels.cpu.native.huge_pages import HugePages
 from beamwright.kernels.cpu.native.tiles import TILE_ROWS
+from tests.support.marks import extended
 from tests.support.paged import load_runner, paged_logits, random_sequences
 from tests.support.tiny_models import save_tiny_model
 
@@ -63,7 +64,7 @@ def test_logits_depend_on_neither_threads_nor_chunks(tmp_path, use_threads, dtyp
     assert torch.equal(all_logits(runner, chunks=[1, 7, 11, 40]), expected)
 
 
-@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", extended("int8")])
 def test_a_window_may_split_a_pair_of_values(tmp_path, kv_cache_dtype):
     model = save_tiny_model(tmp_path, "mistral", sliding_window=71)
     runner = load_runner(model, dtype="bfloat16", kernels="auto", kv_cache_dtype=kv_cache_dtype)

@@ -136,6 +136,7 @@ def test_a_faulty_row_is_reported_and_harms_no_other(kernels, moved, temperature
     assert tokens.tolist() == [NO_LEGAL_TOKEN, BROKEN_LOGITS, BROKEN_LOGITS, BROKEN_LOGITS, 20]
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (12, 0.9)])
 def test_draws_follow_the_distribution(kernels, moved, top_k, top_p):
     draws, temperature = 8000, 0.8

@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from tests.support.marks import extended
 from tests.support.paged import (
     distance_from,
     load_oracle,
@@ -20,7 +21,9 @@ def tokens_for(model):
     return AutoTokenizer.from_pretrained(model)(TEXT).input_ids
 
 
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolLM2-135M-Instruct", extended("openai-community/gpt2")]
+)
 def test_bfloat16_is_as_close_to_float32_as_in_transformers(model, two_threads):
     tokens = tokens_for(model)
     exact = oracle_logits(load_oracle(model), tokens)
