@@ -45,20 +45,27 @@ def random_request(rng, oracle):
     return prompt, {"max_tokens": rng.randint(6, 24), "end_id": end_id, **fields}
 
 
-@pytest.mark.parametrize(
-    ("seed", "architecture"), [(0, "llama"), extended(1, "mistral"), (2, "gemma2")]
+@pytest.fixture(
+    scope="module", params=[(0, "llama"), extended((1, "mistral")), (2, "gemma2")], ids=str
 )
-def test_random_searches_equal_transformers_under_preemption(
-    seed, architecture, start_tiny, tmp_path, results_arrive, searches_are
-):
-    folder = save_tiny_model(tmp_path, architecture, seed=seed)
-    llm = start_tiny(folder, kv_cache_tokens=16 * 16, max_batch_size=16, max_num_tokens=24)
+def searches(request, tmp_path_factory):
+    """A model's folder, requests, and what transformers gives for each."""
+    seed, architecture = request.param
+    folder = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, seed=seed)
     oracle, rng = Oracle(folder), random.Random(seed)
     requests = [random_request(rng, oracle) for _ in range(24)]
-    llm.engine.control(lambda batch: preempt_at_random(batch, rng)).result()
+    return folder, requests, [oracle.generate(prompt, **fields) for prompt, fields in requests]
+
+
+def test_random_searches_equal_transformers_under_preemption(
+    searches, start_tiny, results_arrive, searches_are
+):
+    folder, requests, expected = searches
+    llm = start_tiny(folder, kv_cache_tokens=16 * 16, max_batch_size=16, max_num_tokens=24)
+    llm.engine.control(lambda batch: preempt_at_random(batch, random.Random(0))).result()
     outputs = run_together(llm.engine, [(p, {**f, "return_log_probs": True}) for p, f in requests])
-    for (prompt, fields), output in zip(requests, outputs, strict=True):
-        assert_matches_oracle(output, oracle.generate(prompt, **fields), fields)
+    for (_, fields), output, own in zip(requests, outputs, expected, strict=True):
+        assert_matches_oracle(output, own, fields)
     assert idle_stats(llm.engine).preemptions > 0
     assert_nothing_held(llm.engine)
 

@@ -56,9 +56,8 @@ def test_it_takes_the_path_that_is_meant(served):
     assert bool(model.layers.states) == (served.kind in ("hybrid", "state"))
 
 
-def test_a_mixed_batch_that_is_chunked_and_preempted(
-    served, results_arrive, searches_are, monkeypatch
-):
+def test_a_mixed_batch_that_is_chunked_and_preempted(served, monkeypatch):
+    """test_pairwise.py has late results and wide searches."""
     engine, beams = served.llm.engine, {"beam_width": 3, "max_tokens": 12}
     requests = [(LONG, {"max_tokens": 14}), (SHORT, {"max_tokens": 30}), (MEDIUM, beams)]
     sampled = (MEDIUM, {"max_tokens": 12, **SAMPLED, **ENDLESS})

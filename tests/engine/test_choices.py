@@ -88,14 +88,11 @@ def test_a_width_of_the_item_count_ranks_all_exactly(
     assert best.log_probs == pytest.approx(rows[range(len(rows)), best.token_ids], abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", extended("gemma2")])
-def test_searches_equal_transformers_beside_others_and_under_preemption(
-    start_tiny, tmp_path, architecture, results_arrive, searches_are
-):
-    rng, folder = random.Random(1), save_tiny_model(tmp_path, architecture)
+@pytest.fixture(scope="module", params=["llama", extended("gemma2")])
+def searches(request, tmp_path_factory):
+    """A model's folder, a catalogue, requests, and what transformers gives for each."""
+    rng, folder = random.Random(1), save_tiny_model(tmp_path_factory.mktemp("model"), request.param)
     items, oracle = random_items(rng, 900, (3, 5), range(10, 22)), Oracle(folder)
-    llm = start_tiny(folder, catalogs={"shop": items}, max_batch_size=24, max_num_tokens=32)
-    llm.engine.control(lambda batch: preempt_at_random(batch, rng)).result()
     controls = [
         {"repetition_penalty": 1.5},
         {"presence_penalty": 0.7, "logit_bias_ids": [0, 12], "logit_bias_values": [2, 1]},
@@ -108,13 +105,22 @@ def test_searches_equal_transformers_beside_others_and_under_preemption(
         prompt = rng.choices(range(1, 200), k=rng.randint(1, 30))
         fields = {"max_tokens": 8, "beam_width": rng.choice([2, 6]), **controls[turn % 5]}
         excluded = rng.sample(range(len(items)), rng.choice([0, 400]))
-        left = [item for index, item in enumerate(items) if index not in set(excluded)]
+        left = [items[index] for index in sorted(set(range(len(items))).difference(excluded))]
         guide = SHOP | {"exclude_choices": excluded} | rng.choice([{}, {}, ON_THE_HOST])
         is_guided = turn % 4 < 3
         expected.append(oracle.generate(prompt, items=left if is_guided else None, **fields))
         requests.append(
             (prompt, fields | {"return_log_probs": True} | (guide if is_guided else {}))
         )
+    return folder, items, requests, expected
+
+
+def test_searches_equal_transformers_beside_others_and_under_preemption(
+    start_tiny, searches, results_arrive, searches_are
+):
+    folder, items, requests, expected = searches
+    llm = start_tiny(folder, catalogs={"shop": items}, max_batch_size=24, max_num_tokens=32)
+    llm.engine.control(lambda batch: preempt_at_random(batch, random.Random(1))).result()
     for output, own in zip(run_together(llm.engine, requests), expected, strict=True):
         # Where beams die, transformers fills their places with copies.
         assert_matches_oracle(output, [(tokens, score) for tokens, score in own if score > -1e8])
