@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.docs import ROOT, examples
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 _REQUEST_COMMANDS = ("curl", "beamwright generate")
 
 
@@ -29,6 +29,11 @@ def aimed_at(server, code):
         "9000": urlsplit(server.openai_url).netloc,
     }
     return re.sub(r"(?:localhost|127\.0\.0\.1):(800[012]|9000)", lambda at: urls[at[1]], code)
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
 
 
 def run_in_shell(server, code):
@@ -70,9 +75,11 @@ def test_the_readmes_curl_line_gives_real_text(chat_server):
 @pytest.mark.parametrize("page", PAGES)
 def test_what_a_page_points_to_exists(page):
     text = (ROOT / page).read_text()
-    links = [(ROOT / page).parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = (ROOT / page).parent / link if link else ROOT / page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), (link, anchor)
     tests = [ROOT / example.tested_in for example in examples(page) if example.tested_in]
-    assert [path for path in links + tests if not path.exists()] == []
+    assert [path for path in tests if not path.exists()] == []
 
 
 def test_the_readme_lists_every_page():
