@@ -12,7 +12,11 @@ import pytest
 
 from tests.support.docs import ROOT, examples
 
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")),
+]
 _REQUEST_COMMANDS = ("curl", "beamwright generate")
 
 

@@ -46,7 +46,9 @@ def random_request(rng, oracle):
 
 
 @pytest.fixture(
-    scope="module", params=[(0, "llama"), extended((1, "mistral")), (2, "gemma2")], ids=str
+    scope="module",
+    params=[(0, "llama"), extended((1, "mistral")), extended((2, "gemma2"))],
+    ids=str,
 )
 def searches(request, tmp_path_factory):
     """A model's folder, requests, and what transformers gives for each."""

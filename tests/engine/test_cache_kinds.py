@@ -19,6 +19,7 @@ from tests.support.engines import (
     run_together,
     tokens_of,
 )
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 from tests.support.paged import embeddings_of, load_oracle, random_sequences, random_table
 
@@ -27,6 +28,8 @@ SETTINGS = {"dtype": "float32", "kv_cache_tokens": 320, "max_num_tokens": 24, "m
 ENDLESS = {"end_id": -1, "exclude_input_in_output": True}
 SAMPLED = {"temperature": 0.3, "seed": 4, "num_return_sequences": 2}
 TARGETS = ["q_proj", "q_b_proj", "in_proj", "in_proj_qkv", "qkv_proj"]
+LATE_IS_EXTENDED = pytest.mark.parametrize("results_arrive", [False, extended(True)], indirect=True)
+"""test_pairwise.py has late results, and wide searches, on each kind."""
 
 
 @pytest.fixture(scope="module", params=SOME_KINDS)
@@ -56,8 +59,11 @@ def test_it_takes_the_path_that_is_meant(served):
     assert bool(model.layers.states) == (served.kind in ("hybrid", "state"))
 
 
-def test_a_mixed_batch_that_is_chunked_and_preempted(served, monkeypatch):
-    """test_pairwise.py has late results and wide searches."""
+@LATE_IS_EXTENDED
+@pytest.mark.parametrize("searches_are", ["narrow", extended("wide")], indirect=True)
+def test_a_mixed_batch_that_is_chunked_and_preempted(
+    served, results_arrive, searches_are, monkeypatch
+):
     engine, beams = served.llm.engine, {"beam_width": 3, "max_tokens": 12}
     requests = [(LONG, {"max_tokens": 14}), (SHORT, {"max_tokens": 30}), (MEDIUM, beams)]
     sampled = (MEDIUM, {"max_tokens": 12, **SAMPLED, **ENDLESS})
@@ -92,6 +98,7 @@ def test_a_repeated_prefix_is_reused(served):
     assert reused == ([0, 0, 0] if served.kind == "fallback" else [0, 4, 4])
 
 
+@LATE_IS_EXTENDED
 def test_rejected_drafts_leave_no_trace(served, results_arrive):
     llm, fields = served.llm, {"max_tokens": 40, **ENDLESS}
     (plain,) = tokens_of(llm.generate(MEDIUM, **fields))

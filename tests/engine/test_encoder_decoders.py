@@ -160,7 +160,11 @@ def test_the_fallbacks_beams_share_what_the_encoder_gave(start_tiny, folders):
     assert held[-1] == (4, 1)
 
 
-@pytest.mark.parametrize("reuses", [True, False])
+@pytest.mark.parametrize(
+    ("results_arrive", "reuses"),
+    [(False, True), (True, False), extended(False, False), extended(True, True)],
+    indirect=["results_arrive"],
+)
 def test_preempted_requests_end_as_they_would_alone(start_tiny, folders, results_arrive, reuses):
     llm = start_tiny(folders["mbart"], kv_cache_tokens=288, enable_kv_cache_reuse=reuses)
     kinds = {}, {"beam_width": 2}, {"temperature": 2, "seed": 3, "num_return_sequences": 2}

@@ -21,8 +21,9 @@ class TritonPythonModel:
             values = read_parameters(model_config, kinds)
             config = EngineConfig(**{ENCODER_SETTINGS[key][0]: values[key] for key in values})
             # Not at the top: Triton may first import this module in a process that only reads it.
-            from beamwright.media.prompts import PromptEncoder
-            from beamwright.media.vision import VisionModel
+            with lifecycle.importing():
+                from beamwright.media.prompts import PromptEncoder
+                from beamwright.media.vision import VisionModel
 
             self._encoder = PromptEncoder(VisionModel(config))
             self._queue = TowerQueue(self._encoder, config.max_queue_size)
