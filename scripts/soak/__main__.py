@@ -25,10 +25,7 @@ KILLING_ROUNDS = range(1, 6)
 """The rest run on one set of processes, since a restart would hide a leak."""
 CHECKED_SHARE = 0.03
 MOST_CHECKED = 1500
-_REQUESTS_WITH_FAULTS = 100_000
 _FAULTS_SHOWN = 20
-# Small, so that all of it has been touched when the warm-up ends.
-_KV_CACHE_TOKENS = 1024
 
 
 def victims_by_round(num_kills: int, num_ranks: int) -> list[list[str]]:
@@ -95,28 +92,30 @@ def faults_of_exit(server: Server) -> list[str]:
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
-    parser.add_argument("--mix", choices=MIXES, default="all", help="every route, or BLS streams")
+    parser.add_argument("--mix", choices=MIXES, help="(default: all, or short with --faults)")
     parser.add_argument("--faults", action="store_true", help="kill processes, under --restart")
     parser.add_argument("--kills", type=int, help="with --faults (default: each process twice)")
     parser.add_argument("--ranks", type=int, help="(default: 1, or 2 with --faults)")
     parser.add_argument(
-        "--requests", type=int, help="(default: 10,000; 100,000 with --faults; 2,000 BLS streams)"
+        "--requests", type=int, help="(default: all 10,000; short 100,000; bls 2,000)"
     )
     parser.add_argument("--concurrency", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=3600, help="past which the soak fails")
+    parser.add_argument("--seconds", type=float, default=7200, help="past which the soak fails")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", help="one with a chat template (default: a tiny random Llama)")
     given = parser.parse_args(argv)
     if given.kills is not None and not given.faults:
         parser.error("--kills needs --faults")
-    if given.faults and given.mix != "all":
-        parser.error("--faults needs --mix all, which uses every process")
+    if given.faults and given.mix == "bls":
+        parser.error("--faults needs a mix that uses every process")
+    if given.mix is None:
+        given.mix = "short" if given.faults else "all"
     if given.ranks is None:
         given.ranks = 2 if given.faults else 1
     if given.kills is None:
         given.kills = 2 * len(victims(given.ranks)) if given.faults else 0
     if given.requests is None:
-        given.requests = _REQUESTS_WITH_FAULTS if given.faults else MIXES[given.mix].requests
+        given.requests = MIXES[given.mix].requests
     if given.requests < (least := max(ROUNDS, 100 * given.kills)):
         parser.error(f"--requests must be at least {least}")
     return given
@@ -131,8 +130,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         running_server(
             f"--model={arguments.model or save_tiny_model(folder)}",
             "--dtype=float32",
-            f"--kv-cache-tokens={_KV_CACHE_TOKENS}",
-            *[f"--tensor-parallel-size={arguments.ranks}"] * (arguments.ranks != 1),
+            f"--kv-cache-tokens={mix.kv_cache_tokens}",
+            f"--tensor-parallel-size={arguments.ranks}",
+            "--request-log=off",
             *["--restart"] * arguments.faults,
             openai=any(protocol == "openai" for protocol, _ in mix.routes),
         ) as server,

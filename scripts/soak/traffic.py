@@ -1,7 +1,7 @@
 """The requests of a soak, drawn from a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Fate = Literal["completed", "cancelled", "invalid"]
@@ -41,6 +41,10 @@ class Mix:
     streamed: float
     cancelled: float
     invalid: float = 0.1
+    most_words: int = 24
+    most_tokens: int = 16
+    kv_cache_tokens: int = 1024
+    """Small, so that all of it has been touched when the warm-up ends."""
 
 
 MIXES = {
@@ -56,6 +60,10 @@ MIXES = {
     ),
     "bls": Mix(routes=(("grpc", "tensorrt_llm_bls"),), requests=2000, streamed=1, cancelled=1 / 3),
 }
+# Short requests in full batches cost less, so there can be more.
+MIXES["short"] = replace(
+    MIXES["all"], requests=100_000, most_words=6, most_tokens=8, kv_cache_tokens=4096
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +101,8 @@ def probe_of(route: Route) -> Order:
 
 def _draw_order(mix: Mix, fate: Fate, draws: random.Random) -> Order:
     route = draws.choice(mix.routes)
-    length = draws.randint(1, 24)
-    fields = {"max_tokens": draws.randint(1, 16), "seed": draws.getrandbits(32)}
+    length = draws.randint(1, mix.most_words)
+    fields = {"max_tokens": draws.randint(1, mix.most_tokens), "seed": draws.getrandbits(32)}
     fields |= draws.choice(_FAULTS if fate == "invalid" else _CONTROLS)
     fields["min_tokens"] = min(fields.get("min_tokens", 0), fields["max_tokens"])
     return Order(
