@@ -6,15 +6,17 @@ import pytest
 
 from beamwright import LLM
 from tests.support.engines import assert_matches_oracle, run_together, tokens_of
-from tests.support.marks import extended
 from tests.support.oracle import Oracle
+
+# tests/end_to_end/test_cases.py compares gpt2 with transformers in `make test`.
+pytestmark = pytest.mark.extended
 
 PROMPT = "The capital of France is"
 
 
 @pytest.fixture(
     scope="module",
-    params=[extended("openai-community/gpt2"), "HuggingFaceTB/SmolLM2-135M-Instruct"],
+    params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"],
 )
 def llm(request):
     with LLM(request.param, dtype="float32", kv_cache_tokens=8192) as llm:
@@ -41,7 +43,6 @@ def test_greedy_controls_equal_transformers_alone_and_in_a_mixed_batch(llm):
         assert_matches_oracle(llm.generate(prompt, **fields), expected, fields)
 
 
-@pytest.mark.extended
 def test_beams_equal_transformers_over_the_grid(llm):
     oracle, encode = Oracle(llm.engine.config.model, remembers=True), llm.engine.tokenizer.encode
     prompt, (period,), (comma,) = encode(PROMPT), encode("."), encode(",")
@@ -60,7 +61,6 @@ def test_beams_equal_transformers_over_the_grid(llm):
         assert any(tokens_of(first) != tokens_of(second) for first, second in pairs), (one, other)
 
 
-@pytest.mark.extended
 def test_a_draft_model_changes_nothing_but_the_number_of_steps(llm):
     model = llm.engine.config.model
     if "gpt2" in model:

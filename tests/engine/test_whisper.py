@@ -89,6 +89,7 @@ def test_a_long_recording_has_transformers_segments(whisper, oracle):
     )
 
 
+@pytest.mark.extended
 def test_every_format_gives_the_same_words(whisper):
     files = [
         ("wav", "pcm_s24le", 44100, "stereo"),

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from beamwright_client import Client
+from tests.support.marks import extended
 from tests.support.openai_api import GPT2
 
 # The SDK marks this whole route as deprecated.
@@ -193,7 +194,7 @@ def test_characters_split_over_tokens_stream_whole(complete):
     ("prompt", "body", "text"),
     [
         (CAPITALS, {"length_penalty": 0.1}, " Tokyo."),
-        (
+        extended(
             CAPITALS,
             {"length_penalty": 5},
             " Tokyo. The capital of the United States is Washington. The capital of the United "
