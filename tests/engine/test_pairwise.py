@@ -253,9 +253,9 @@ def test_every_control_changes_some_result(subject_of):
         return None
 
     for control in CONTROLS[: -len(controls.WITHOUT_EFFECT)]:
-        # Its own field is its last. The controls among its other fields stay.
-        partners = [*control.items()][:-1]
-        kept = [each for each in CONTROLS if all(item in partners for item in each.items())]
+        # Its own field is its last. The others stay, if they are a control of their own.
+        partners = dict([*control.items()][:-1])
+        kept = [partners] * (partners in CONTROLS)
         groups = (each for walk in WALKS for each in covering_requests(*walk) if control in each)
         others = ([each for each in group if each is not control] for group in groups)
         assert any(result([*rest, control]) != result([*rest, *kept]) for rest in others), control

@@ -49,9 +49,8 @@ LANGUAGES = {
     "choice": ITEMS[::2],
     "catalog": ITEMS,
 }
-_STOP_IDS = {"stop_token_ids": ids("e", "3")}
 _BEAMS = {"beam_width": 3}
-_LONG_BEAMS = {**_BEAMS, **_STOP_IDS, "length_penalty": 0.9}
+_LONG_BEAMS = {**_BEAMS, "length_penalty": 1.5}
 _DECAY = {"top_p": 0.9, "top_p_decay": 0.6}
 _STOPS = {"stop_words": ["bc", "d", "2,", "0e", "ea", "]"]}
 _TRIGGER_ID = {"guidance_start_token_id": TOKENS.index("</think>")}
@@ -76,7 +75,7 @@ CONTROLS = [
     {"end_id": TOKENS.index("f")},
     {"end_id": -1},
     {"ignore_eos": True},
-    _STOP_IDS,
+    {"stop_token_ids": ids("e", "3")},
     _STOPS,
     {**_STOPS, "include_stop_words": False},
     {"stop_words_list": [ids("4"), ids("a", "a"), ids("b", "0"), ids("ab")]},
