@@ -22,13 +22,14 @@ from beamwright.models.weights.shard import Cut, Shard
 _PAIRED = {"colwise": "outputs", "rowwise": "inputs"}
 _LEFT_WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")
 _KEYS_AND_VALUES = ("k_proj", "v_proj")
+_HEAD_SETTINGS = {"heads": "num_attention_heads", "key heads": "num_key_value_heads"}
 _WORD = 8
 """Outputs that a quantized checkpoint may pack together."""
 
 _ATTENTION = dict.fromkeys(("q_proj", "k_proj", "v_proj", "sinks"), "colwise")
 _ADDED_STYLES = {"gpt_oss": {**_ATTENTION, "o_proj": "rowwise"}}
 """By a layer's last name, for families whose `tp_plan` leaves it out."""
-_UNPAIRED: tuple[str, ...] = ()
+_UNPAIRED = ("doge",)
 """Families whose code does not fit their own `tp_plan`."""
 _WHOLE_EMBEDDINGS: tuple[str, ...] = ()
 """Families whose code reads the embedding's or the head's matrix itself."""
@@ -167,9 +168,10 @@ class ShardingPlan:
 
 
 def _count_heads(config: Any) -> Iterator[_Count]:
-    for name, setting in (("heads", "num_attention_heads"), ("key heads", "num_key_value_heads")):
-        if isinstance(count := getattr(config, setting, None), int) and count:
-            yield _Count(name, count, may_repeat=name == "key heads")
+    for own in config.per_layer_config if config.is_heterogeneous else [config]:
+        for name, setting in _HEAD_SETTINGS.items():
+            if isinstance(count := getattr(own, setting, None), int) and count:
+                yield _Count(name, count, may_repeat=name == "key heads")
 
 
 def _axis(layer: Any, along: str) -> int:
