@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.adapters import ROOM_FOR_TWO_ADAPTERS, adapted_oracle, wire_tensors
-from tests.support.docs import blocks
+from tests.support.docs import examples
 from tests.support.paged import embeddings_of, load_oracle, random_sequences, random_table
 from tests.support.tokenizers import VOCAB_SIZE
 from tests.support.wire import ENTRY_POINTS, EntryPoint, TritonError
@@ -192,6 +192,7 @@ def test_the_examples_of_the_lora_page(served, tmp_path, monkeypatch):
     np.save("model.lora_weights.npy", served.tensors["lora_weights"][None].astype(np.float16))
     np.save("model.lora_config.npy", np.pad(served.tensors["lora_config"], [(0, 0), (0, 1)])[None])
     names = {}
-    for code in blocks("docs/lora.md", "python"):
-        exec(code.replace("localhost:8001", served.server.grpc_url), names)
+    for tested_in, _, code in examples("docs/lora.md"):
+        if tested_in.endswith("test_adapters.py"):
+            exec(code.replace("localhost:8001", served.server.grpc_url), names)
     assert names["first"].token_ids == names["later"].token_ids != names["named"].token_ids
