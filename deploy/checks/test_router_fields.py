@@ -6,12 +6,13 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import urllib3
 
-from beamwright.fields import FIELDS_BY_SPELLING
+from beamwright.fields import FIELDS_BY_SPELLING, WORD_LIST
 from beamwright.http_api.openai.schemas import ChatBody, CompletionBody
 from deploy.checks.programs import running_router
 from tests.support.field_walk import prepare_walk, walk_fields
@@ -147,6 +148,9 @@ def _as_json(name, value):
     field = FIELDS_BY_SPELLING[name]
     if field.wire_type == "BOOL":
         return bool(value)
+    if field.dims == WORD_LIST:
+        tokens, ends = value
+        return [tokens[start:end] for start, end in pairwise([0, *ends]) if end > 0]
     if name == "seed" and value >= 2**63:  # The router reads OpenAI's seed, which is signed.
         return value - 2**64
     return np.asarray(value).tolist()
@@ -198,7 +202,7 @@ def test_every_answer_equals_the_direct_one(both_ways, walked, route):
         else:
             assert routed == direct, fields
     served = {name for fields, (direct, _) in outcomes if direct[0] == 200 for name in fields}
-    assert FIELDS_BY_SPELLING.keys() - served == set()
+    assert FIELDS_BY_SPELLING.keys() - served == {"decoder_text_input"}  # It needs an encoder.
     print(f"{len(outcomes)} requests to {route}, with {len(FIELDS_BY_SPELLING)} spellings.")
 
 
