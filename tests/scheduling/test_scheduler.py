@@ -19,6 +19,7 @@ from beamwright.scheduling.scheduler import Scheduler
 from beamwright.worker.packing import Packing
 from beamwright.worker.rows import RowTable
 from beamwright.worker.wide_beams import wide_runs
+from tests.support.marks import extended
 
 MAX_SEQ_LEN = 256
 
@@ -163,7 +164,10 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", "20"))))
+SEEDS = range(int(os.environ.get("SCHEDULER_SEEDS", "20")))
+
+
+@pytest.mark.parametrize("seed", [*SEEDS[:8], *map(extended, SEEDS[8:])])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_token_reads_its_own_prefix_and_no_block_leaks(kind, seed, monkeypatch):
     if seed % 2:
