@@ -21,6 +21,8 @@ STEADY_SECONDS = 10
 _PROBE_SECONDS = 20
 """From one probe of liveness to the next, and the time for its answer. Busy is not dead."""
 _MOST_MISSED_PROBES = 3
+_NOTING_SECONDS = 0.5
+"""Finding a process's children reads all of /proc."""
 _KERNEL_NAME_LENGTH = 15
 
 
@@ -59,6 +61,7 @@ class Service:
         self.log = ServerLog(self.process.stdout or ())
         self.stubs: dict[psutil.Process, str] = {}
         """Each model instance's process, with the model's name."""
+        self._noted_at = 0.0
         self._ready_at: float | None = None
         self._killed, self._silent = threading.Event(), threading.Event()
 
@@ -94,7 +97,7 @@ class Service:
             code = self.process.returncode
             how = f"exit status {code}" if code >= 0 else signal.Signals(-code).name
             return f"{self.name} ended with {how}."
-        if not self.has_been_ready:
+        if not self.has_been_ready and time.monotonic() > self._noted_at + _NOTING_SECONDS:
             self._note_stubs()
         for stub, model in self.stubs.items():
             if not is_alive(stub):
@@ -128,6 +131,7 @@ class Service:
         return held.issuperset(self._ports)
 
     def _note_stubs(self) -> None:
+        self._noted_at = time.monotonic()
         for child in psutil.Process(self.process.pid).children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if child not in self.stubs and (model := _model_of(child)):

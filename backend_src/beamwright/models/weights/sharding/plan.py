@@ -86,7 +86,8 @@ class ShardingPlan:
                 if cuts_ends:
                     self._cut_and_gather(path, module)
             elif is_linear(module):
-                if parent not in self.paired and name not in (*ROUTERS, *READ_DIRECTLY):
+                is_in_router = not set(ROUTERS).isdisjoint(path.split("."))
+                if not (parent in self.paired or is_in_router or name in READ_DIRECTLY):
                     self._cut_and_gather(path, module)
             elif may_pair and (styles := self._paired_styles(model, path, module)):
                 self._cut_block(path, module, styles)
