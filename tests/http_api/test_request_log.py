@@ -109,6 +109,15 @@ def test_a_shared_id_stops_nobody_and_a_caller_who_leaves_is_logged(gpt2_server)
     assert summary(left)[1:3] == (499, "cancelled")
 
 
+def test_what_an_abandoned_reply_had_generated_is_not_logged_as_nothing(gpt2_server):
+    headers, body = {"X-Request-Id": new_id()}, BODY | {"max_tokens": 1000, "prompt": [5, 6, 7]}
+    with closing(start_request(gpt2_server, "/v1/completions", body, headers)):
+        wait_for_open(gpt2_server, 1)
+    line = logged(gpt2_server, headers["X-Request-Id"])
+    assert (line["status"], line["prompt_tokens"]) == (499, 3) and "output_tokens" not in line
+    wait_for_open(gpt2_server, 0)
+
+
 @pytest.mark.parametrize("model", ENTRY_POINTS)
 def test_tritons_entry_points_leave_one_line_each(gpt2_server, model):
     point = EntryPoint(gpt2_server, model, GPT2, max_tokens=3, end_id=-1)

@@ -57,6 +57,13 @@ def test_a_file_gives_the_values_as_typed(parse, content):
     assert got.allowed_origins == ["https://app.example.test"]
 
 
+@pytest.mark.parametrize("words", [["--apikey", "s3cret"], ["--apikey=s3cret"]])
+def test_a_mistyped_flag_is_named_without_its_value(capsys, words):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["serve", *words])
+    assert capsys.readouterr().err.endswith("unrecognized arguments: --apikey\n")
+
+
 def test_the_manuals_file_is_read(parse):
     (content,) = blocks("docs/serving.md", "yaml")
     got = parse(content)
@@ -91,6 +98,7 @@ def test_service_variables_are_passed_over_and_a_mistyped_one_is_named(parse, ca
     [
         ("model: a\napikey: s3cret", "line 2: 'apikey' is no flag here"),
         ("\n", "it is empty"),
+        ("api-key: ${s3cret}", "api-key names a variable, but none is expanded"),
         ("config: other.yaml", "'config' is no flag here"),
         ("{api-key:s3cret}", "'api-key' is no flag here"),
         ("api-key:s3cret", "`flag: value`"),

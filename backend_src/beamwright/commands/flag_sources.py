@@ -63,7 +63,11 @@ class CommandParser(configargparse.ArgumentParser):
             for name in sorted(variables.keys() - map(variable_of, self._flags())):
                 if not name.startswith(_OF_THE_TESTS):
                     print(f"Warning: {name} names no flag of {self.prog}.", file=sys.stderr)
-        return super().parse_known_args(args, namespace, **options | {"env_vars": variables})
+        options["env_vars"] = variables
+        known, unknown = super().parse_known_args(args, namespace, **options)
+        # What follows a mistyped flag may be a key.
+        flags = [each.partition("=")[0] for each in unknown if each.startswith("--")]
+        return known, flags or unknown
 
     def error(self, message: str) -> NoReturn:
         """Says where a bad value came from, since the command line does not show it."""
@@ -151,4 +155,6 @@ def _text(node: yaml.Node, where: str) -> str:
         raise ValueError(f"{where} takes one value")
     if node.tag.endswith(":null") or not node.value:
         raise ValueError(f"{where} has no value")
+    if re.fullmatch(r"\$\{\w+\}", node.value):  # Or a key would be that well-known text.
+        raise ValueError(f"{where} names a variable, but none is expanded. Set {PREFIX}<FLAG>")
     return node.value

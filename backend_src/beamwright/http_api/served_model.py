@@ -53,7 +53,11 @@ class ServedModel:
             raise ConfigError("Triton's core model names no tokenizer_dir. Give --tokenizer.")
         revision = None if settings.tokenizer else core_parameters.get("revision") or None
         # Whether to run a model's code on this machine is not for the remote server to say.
-        tokenizer = Tokenizer.load(source, settings.trust_remote_code, revision)
+        try:
+            tokenizer = Tokenizer.load(source, settings.trust_remote_code, revision)
+        except ConfigError as error:
+            advice = "" if settings.tokenizer else " If Triton read a folder, give --tokenizer."
+            raise ConfigError(f"{error}{advice}") from error
         tokenizer.token_bytes(0)  # Builds the table of tokens now, not during a request.
         if takes_images and (template := _processors_template(source, revision)):
             tokenizer.pretrained.chat_template = template

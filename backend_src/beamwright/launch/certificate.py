@@ -30,10 +30,13 @@ class Certificate:
         except ssl.SSLCertVerificationError as error:
             raise ConfigError(f"--ssl-certfile {certfile}: {error.verify_message}.") from None
         except ssl.SSLError as error:
-            raise ConfigError(
-                "--ssl-certfile and --ssl-keyfile must hold a certificate and its own key, as PEM "
-                f"with no password. OpenSSL says: {error.reason or 'unreadable'}."
-            ) from None
+            rule = (
+                "--ssl-certfile and --ssl-keyfile must hold a certificate and its own key"
+                if keyfile
+                else "Without --ssl-keyfile, --ssl-certfile must hold a certificate and its own key"
+            )
+            detail = f" OpenSSL says: {error.reason}." if error.reason else ""
+            raise ConfigError(f"{rule}, as PEM with no password.{detail}") from None
         if name is None:
             raise ConfigError(f"--ssl-certfile {certfile} names no host.")
         return cls(chain, key, name)

@@ -40,8 +40,11 @@ class Tally:
     scheduled_at_ns: int = 0
     first_token_at_ns: int = 0
     finish_reasons: list[str] = field(default_factory=list)
+    lacks_output: bool = False
+    """A call ended with no response, so nobody counted what it had generated."""
 
     def add(self, other: "Tally") -> None:
+        self.lacks_output |= other.lacks_output
         self.prompt_tokens += other.prompt_tokens
         self.cached_tokens += other.cached_tokens
         self.output_tokens += other.output_tokens
@@ -92,8 +95,8 @@ class RequestLog:
                 "status": status,
                 "finish_reason": ",".join(tally.finish_reasons) or None,
                 "prompt_tokens": tally.prompt_tokens,
-                "cached_tokens": tally.cached_tokens,
-                "output_tokens": tally.output_tokens,
+                "cached_tokens": None if tally.lacks_output else tally.cached_tokens,
+                "output_tokens": None if tally.lacks_output else tally.output_tokens,
                 "audio_seconds": round(tally.audio_seconds, 2) or None,
                 "queue_ms": milliseconds_to(tally.scheduled_at_ns),
                 "first_token_ms": milliseconds_to(tally.first_token_at_ns),

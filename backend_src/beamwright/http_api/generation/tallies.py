@@ -1,5 +1,6 @@
 """Calls to Triton that tell the request log what they did."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -7,7 +8,7 @@ from typing import Any
 
 from beamwright.http_api.logged_requests import Outcome
 from beamwright.triton_backend.request_log import Tally
-from beamwright_client import AsyncClient, Result
+from beamwright_client import AsyncClient, Result, ServerError, UnavailableError
 
 
 async def tallied_results(
@@ -23,7 +24,11 @@ async def tallied_results(
     if not stream:
         # A stream would repeat these tensors in every response.
         timed = {"return_perf_metrics": True} if outcome.wants_times and may_add_outputs else {}
-        result = await client.generate(prompt, **{**arguments, **timed})
+        try:
+            result = await client.generate(prompt, **{**arguments, **timed})
+        except (asyncio.CancelledError, ServerError, UnavailableError):
+            outcome.tally.add(Tally(prompt_tokens=len(prompt), lacks_output=True))
+            raise
         outcome.tally.add(_tally_of(result, sent_at_ns, is_first=True))
         yield result
         return

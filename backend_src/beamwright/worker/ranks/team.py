@@ -79,7 +79,10 @@ class Team:
         if not isinstance(error.__cause__ or error, RuntimeError):
             return None
         time.sleep(_POLL_SECONDS)  # A process's sockets close just before it has a status.
-        return self.fault or self._find_fault()
+        if not (fault := self._find_fault()) and self._heartbeat:
+            # Only the next beat tells of a rank on another machine.
+            self._heartbeat.join(1.2 * BEAT_SECONDS)
+        return self.fault or fault
 
     def _find_fault(self) -> str | None:
         """A killed rank comes first, since the others then fail too."""
@@ -106,7 +109,8 @@ class Team:
 
     def _notice(self, beat: Beat) -> None:
         if beat == Beat.LOST and not self._is_closed:
-            self.fault = self.explain(RuntimeError()) or "A rank died or stopped answering"
+            time.sleep(_POLL_SECONDS)
+            self.fault = self._find_fault() or "A rank died or stopped answering"
             self.close(is_clean=False)
 
 
