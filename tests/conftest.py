@@ -14,7 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _SMALL_CACHE = "--kv-cache-tokens=16384"
-_SLOWEST_FOLDERS = "gpu", "launch", "end_to_end", "release", "engine", "http_api"
+_SLOWEST_FOLDERS = "gpu", "launch", "end_to_end", "release", "ranks", "engine", "http_api"
 _FREEZING = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
 _SHARED_SERVERS = {"gpt2_server", "chat_server", "tiny_server", "agent_server"}
 
@@ -35,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
         sharing = {item.path for item in items if _SHARED_SERVERS.intersection(item.fixturenames)}
         for item in items:
             group = "shared-servers" if item.path in sharing else item.nodeid.partition("::")[0]
+            # These fork their followers from one process, which takes a while to start.
+            group = "ranks" if item.path.parent.name == "ranks" else group
             item.add_marker(pytest.mark.xdist_group(group))
         ranks = {folder: rank for rank, folder in enumerate(_SLOWEST_FOLDERS)}
         items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))

@@ -295,7 +295,7 @@ def test_one_timeout_covers_both_phases(entry, place):
 @pytest.mark.parametrize(
     ("pipeline", "url", "settings", "cause"),
     [
-        ("disaggregated", "http://localhost:8001", {}, "must be a gRPC address: HOST:PORT"),
+        ("disaggregated", "http://localhost:8001", {}, r"address: \[https://\]HOST:PORT"),
         ("disaggregated", "localhost:70000", {}, "must be a gRPC address"),
         ("disaggregated", "localhost:8001", {"num_draft_tokens": 3}, "set it on the server at"),
         ("default", "localhost:8001", {}, "needs the disaggregated pipeline"),

@@ -129,6 +129,7 @@ def test_a_full_queue_refuses_and_then_recovers(small, slow_steps):
     assert small.ask("one", max_tokens=1, end_id=-1).reasons == ["length"]
 
 
+@pytest.mark.extended
 class TestAfterAReload:
     """The core comes back as two instances with 128 tokens each. The last test ends them."""
 

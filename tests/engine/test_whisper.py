@@ -73,6 +73,7 @@ def test_a_mixed_batch_equals_transformers(whisper, oracle):
     assert [each.text for each in results] == [oracle(case[0], **case[2]) for case in cases]
 
 
+@pytest.mark.extended
 def test_a_long_recording_has_transformers_segments(whisper, oracle):
     result = whisper.transcribe(TALK, timestamps=True)
     expected = oracle(read_audio(TALK), language="en", return_timestamps=True, return_segments=True)

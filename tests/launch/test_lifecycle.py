@@ -99,6 +99,7 @@ def test_a_launcher_stopped_while_loading_leaves_nothing(model_flags, stop, stat
     wait_until(lambda: not footprint.leftovers())
 
 
+@pytest.mark.extended
 def test_an_unsupported_architecture_is_one_line(tmp_path):
     folder = save_tiny_model(tmp_path / 'a "b"', is_encoder_decoder=True)
     command = [*BEAMWRIGHT, "serve", f"--model={folder}", *port_flags()]
@@ -114,6 +115,7 @@ class AlwaysReady(BaseHTTPRequestHandler):
         self.end_headers()
 
 
+@pytest.mark.extended
 def test_a_port_taken_during_the_loading_is_named_and_nothing_is_announced(model_flags):
     (port,) = free_ports(1)
     flags = [*model_flags, *port_flags(), f"--http-port={port}", "--no-openai"]

@@ -34,8 +34,21 @@ def texts(client):
     return [beam.text for beam in client.generate("Hi", **BEAMS).sequences]
 
 
-@pytest.mark.parametrize("victim", ["follower", extended("leader")])
-def test_a_killed_rank_fails_open_requests_and_the_server_comes_back(model_flags, victim):
+def test_a_killed_rank_fails_open_requests_and_leaves_no_process(model_flags):
+    with running_server(*model_flags, "--tensor-parallel-size=2") as server:
+        with Client(server.grpc_url) as client:
+            assert len(set(texts(client))) > 1
+            stream = open_stream(client, "tensorrt_llm_bls", **ENDLESS)
+            (leader,), (follower,) = stubs_of(server.process, "tensorrt_llm"), followers_of(server)
+            follower.kill()
+            with pytest.raises(UnavailableError, match="Rank 1 was ended by SIGKILL"):
+                list(stream)
+        assert server.process.wait(60) == 1 and not is_alive(leader)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("victim", ["follower", "leader"])
+def test_the_server_comes_back_after_a_rank_is_killed(model_flags, victim):
     with running_server(*model_flags, "--tensor-parallel-size=2", "--restart") as server:
         with Client(server.grpc_url) as client, coming_back(server, "Triton"):
             before, stream = texts(client), open_stream(client, "tensorrt_llm_bls", **ENDLESS)
