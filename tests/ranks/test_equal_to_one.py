@@ -21,6 +21,7 @@ from tests.support.oracle import Oracle
 from tests.support.paged import load_oracle, random_sequences, random_table
 from tests.support.ranks import assert_same_answers, model_of, one_and_several, sharded_llm
 from tests.support.seq2seq import save_seq2seq
+from tests.support.shrunken import save_shrunken_model
 from tests.support.tiny_models import ARCHITECTURES
 
 LONG, SHORT = random_sequences(380, (45, 3))
@@ -137,7 +138,16 @@ def test_an_architecture(tiny, architecture, size):
 def test_a_kind_of_cache(tmp_path, kind):
     folder = save_model_of_kind(tmp_path, kind)
     with one_and_several(folder, 2) as (alone, shared):
-        assert model_of(shared).path == model_of(alone).path
+        assert model_of(shared).obstacle == model_of(alone).obstacle
+        assert_same_answers(shared, alone)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["gemma3n_text", *map(extended, ("bert", "doge", "dots3_note", "longcat_flash"))],
+)
+def test_a_family_that_the_usual_cuts_would_break(tmp_path, architecture):
+    with one_and_several(save_shrunken_model(tmp_path, architecture), 2) as (alone, shared):
         assert_same_answers(shared, alone)
 
 

@@ -19,6 +19,7 @@ from tests.support.gguf_files import save_gguf
 from tests.support.paged import load_oracle
 from tests.support.quantized import LAYOUTS, random_quantized, weight_bytes
 from tests.support.ranks import assert_same_answers, model_of, one_and_several
+from tests.support.shrunken import save_shrunken_model
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -59,7 +60,9 @@ def whole_reads(monkeypatch):
     return counted
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mixtral", "llama4_text"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen3", "gpt2", "gpt_neox", "mixtral", "llama4_text"]
+)
 def test_a_rank_reads_and_holds_its_share(tiny, whole_reads, architecture):
     # GPT-2's table of positions is a fifth of this one.
     assert_shares_make_the_whole(tiny(architecture), most=1.25 if architecture == "gpt2" else 1.1)
@@ -70,6 +73,10 @@ def test_a_rank_reads_and_holds_its_share(tiny, whole_reads, architecture):
         for name, size in whole_reads.items()
     )
     assert whole_reads
+
+
+def test_only_the_padding_tokens_own_row_is_cleared(tmp_path):
+    assert_shares_make_the_whole(save_shrunken_model(tmp_path, "youtu"), most=2)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -28,7 +28,7 @@ def connect_layers(model: Any, plan: ShardingPlan) -> None:
         # Weak, so that a layer's weights are freed as soon as it is replaced.
         layer.shard, stock = shard, WeakMethod(layer.forward)
         if isinstance(layer, nn.Embedding):
-            vars(layer).update(forward=partial(_look_up, shard, stock), padding_idx=None)
+            vars(layer)["forward"] = partial(_look_up, shard, stock)
         elif shard.cut.along == "experts":
             is_dense = type(layer).__name__ == "Llama4TextExperts"
             layer.forward = partial(_run_every_expert if is_dense else _run_experts, shard, stock)

@@ -29,10 +29,8 @@ _WORD = 8
 _ATTENTION = dict.fromkeys(("q_proj", "k_proj", "v_proj", "sinks"), "colwise")
 _ADDED_STYLES = {"gpt_oss": {**_ATTENTION, "o_proj": "rowwise"}}
 """By a layer's last name, for families whose `tp_plan` leaves it out."""
-_UNPAIRED = ("doge",)
-"""Families whose code does not fit their own `tp_plan`."""
-_WHOLE_EMBEDDINGS: tuple[str, ...] = ()
-"""Families whose code reads the embedding's or the head's matrix itself."""
+_UNPAIRED = ("doge", "gemma3n_text")
+"""Families whose `tp_plan` is wrong. Gemma 3n, for one, takes a mean over its MLP's width."""
 
 
 class _Count(NamedTuple):
@@ -76,7 +74,7 @@ class ShardingPlan:
             isinstance(embedding, nn.Embedding)
             and is_linear(head)
             and not any(name.endswith("bias") for name in model.all_tied_weights_keys)
-            and not (model.config.is_encoder_decoder or self._family in _WHOLE_EMBEDDINGS)
+            and not model.config.is_encoder_decoder
         )
         for path, module in model.named_modules(remove_duplicate=False):
             parent, _, name = path.rpartition(".")

@@ -34,6 +34,9 @@ def reading_shares(
     for name, cut in plan.cuts.items():
         path, _, last = name.rpartition(".")
         layer, keys = model.get_submodule(path), sources[name]
+        if isinstance(layer, nn.Embedding) and (padding := layer.padding_idx) is not None:
+            # Some models clear that row once they have loaded.
+            layer.padding_idx = padding - cut.start if cut.start <= padding < cut.stop else None
         splits_group = will_quantize and cut.along == "inputs" and cut.size % OWN_GROUP
         if numbers := _expert_numbers(keys, cut):
             for key in (key for key in keys if not cut.start <= numbers[key] < cut.stop):
