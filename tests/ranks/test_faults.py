@@ -58,9 +58,12 @@ def test_a_rank_that_freezes_is_noticed_with_no_request(folder, monkeypatch):
 
 
 def test_ranks_listen_on_loopback_outlast_signals_and_end_with_the_engine(folder):
+    earlier = psutil.Process().net_connections()
     with sharded_llm(folder, 2) as llm:
         (follower,) = followers_of(llm)
-        connections = [*follower.net_connections(), *psutil.Process().net_connections()]
+        connections = {*follower.net_connections(), *psutil.Process().net_connections()} - {
+            *earlier
+        }
         listening = {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
         assert listening == {"127.0.0.1"}
         follower.terminate()
