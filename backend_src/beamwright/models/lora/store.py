@@ -118,7 +118,7 @@ class AdapterStore:
                 "Start the server with --lora, and give lora_name."
             )
         try:
-            adapter = Adapter(self._layout.read(weights, config), self._parts, self.directory)
+            adapter = self.fit(self._layout.read(weights, config))
         except ValueError as error:
             raise InvalidRequestError(
                 f"The adapter of lora_task_id {task_id} does not fit the model: {error}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from beamwright.kernels.quantized import Kind, can_quantize, quantize
+from beamwright.models.weights.converting import converting
 from beamwright.models.weights.experts import expert_weights
 from beamwright.models.weights.projections import READ_DIRECTLY, ROUTERS, is_linear
 from beamwright.models.weights.quantized_tensor import QuantizedTensor
@@ -25,14 +26,12 @@ def quantizing(model: Any, kind: Kind) -> Iterator[None]:
     if not chosen:
         raise ValueError(f"quantization is {kind}, but no layer's inputs are a multiple of 32.")
 
-    def convert(module: nn.Module, name: str, weight: Any) -> Any:
+    def convert(module: nn.Module, name: str, weight: Tensor) -> Tensor | None:
         if (module, name) not in chosen or isinstance(weight, QuantizedTensor):
             return None
-        parameter: Any = nn.Parameter(quantized_like(weight, *chosen[module, name]), False)
-        parameter._is_hf_initialized = True
-        return parameter
+        return quantized_like(weight, *chosen[module, name])
 
-    with nn.modules.module.register_module_parameter_registration_hook(convert):
+    with converting(convert):
         yield
 
 

@@ -39,7 +39,7 @@ class _Count(NamedTuple):
     may_repeat: bool = False
 
     def fits(self, size: int) -> bool:
-        return self.value % size == 0 or (self.may_repeat and size % self.value == 0)
+        return Ranks(size=size).can_share(self.value) if self.may_repeat else self.value % size == 0
 
 
 class ShardingPlan:

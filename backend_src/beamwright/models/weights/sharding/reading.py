@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from beamwright.kernels.quantized import OWN_GROUP
+from beamwright.models.weights.converting import converting
 from beamwright.models.weights.formats.stored import share_of
 from beamwright.models.weights.shard import Cut
 from beamwright.models.weights.sharding.plan import ShardingPlan
@@ -50,14 +51,11 @@ def reading_shares(
         shape = cut.resized(whole.shape, cut.size)
         layer._parameters[last] = nn.Parameter(whole.new_empty(shape), requires_grad=False)
 
-    def convert(module: nn.Module, name: str, weight: Any) -> Any:
-        if (module, name) not in cut_when_set:
-            return None
-        parameter: Any = nn.Parameter(cut_when_set[module, name].of(weight.detach()), False)
-        parameter._is_hf_initialized = True
-        return parameter
+    def convert(module: nn.Module, name: str, weight: Tensor) -> Tensor | None:
+        cut = cut_when_set.get((module, name))
+        return cut.of(weight.detach()) if cut else None
 
-    with nn.modules.module.register_module_parameter_registration_hook(convert):
+    with converting(convert):
         yield shares
 
 
