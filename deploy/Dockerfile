@@ -22,7 +22,7 @@ RUN apt-get update \
 COPY pyproject.toml constraints.txt /src/
 COPY backend_src /src/backend_src
 COPY client /src/client
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[quantized]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[audio,quantized]'
 # Some clusters, such as GKE, mount the driver in /usr/local/nvidia.
 ENV BEAMWRIGHT_HOST=0.0.0.0 \
     HOME=/cache \

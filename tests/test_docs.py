@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from beamwright.cli import build_parser
+from beamwright.commands.engine_flags import engine_config_from
 from tests.support.docs import ROOT, examples
 
 PAGES = [
@@ -74,6 +77,21 @@ def test_the_readmes_curl_line_gives_real_text(chat_server):
     line = next(each.code for each in examples("README.md") if each.code.startswith("curl"))
     answer = run_in_shell(chat_server, aimed_at(chat_server, line))
     assert "Paris" in json.loads(answer)["text_output"]
+
+
+def serve_commands():
+    code = "\n".join(
+        each.code for page in PAGES for each in examples(page) if each.language == "bash"
+    )
+    return re.findall(r"beamwright serve (.*)", code.replace("\\\n", ""))
+
+
+@pytest.mark.parametrize("flags", serve_commands())
+def test_serve_takes_the_manuals_flags(flags):
+    """Many name a model that is too large to start here."""
+    words = shlex.split(flags, comments=True)
+    config = engine_config_from(build_parser().parse_args(["serve", *words]))
+    assert "--model" not in words or config.model == words[words.index("--model") + 1]
 
 
 @pytest.mark.parametrize("page", PAGES)

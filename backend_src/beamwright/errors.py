@@ -8,7 +8,7 @@ class BeamwrightError(Exception):
 
 
 class ConfigError(BeamwrightError, ValueError):
-    """The server cannot start with these settings or this model."""
+    """The settings, the model or the installation cannot do what was asked."""
 
 
 class InvalidRequestError(BeamwrightError, ValueError):

@@ -1,11 +1,11 @@
-"""Libraries that only some checkpoints need."""
+"""Libraries that only some users need."""
 
 from importlib import import_module
 from typing import Any
 
 from beamwright.errors import ConfigError
 
-_PACKAGES = {"gguf": "gguf", "compressed_tensors": "compressed-tensors"}
+_PACKAGES = {"av": "av", "gguf": "gguf", "compressed_tensors": "compressed-tensors"}
 
 
 def import_extra(module: str, subject: str) -> Any:

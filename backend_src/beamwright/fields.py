@@ -18,9 +18,9 @@ class Field:
     spellings: tuple[str, ...]
     """Its names on the wire and in `LLM.generate`. The first is `SamplingConfig`'s keyword."""
     wire_type: str
-    """As in a config.pbtxt, without the `TYPE_`."""
+    """The `data_type` of a config.pbtxt, without the `TYPE_`."""
     dims: tuple[int, ...]
-    """Without the batch axis."""
+    """The tensor's shape, without the batch axis."""
     default: str
     description: str
 
@@ -252,6 +252,6 @@ def unknown_field(name: str) -> InvalidRequestError:
 
 
 def nearest_field(name: str, known: Iterable[str], least_likeness: float) -> str | None:
-    """By meaning for a name that other servers use, and else by spelling."""
+    """The field that a name was meant to be: by a table of other servers' names, or by spelling."""
     alike = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=least_likeness)
     return _OTHER_SERVERS_NAMES.get(name) or next(iter(alike), None)

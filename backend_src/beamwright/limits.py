@@ -7,7 +7,7 @@ MAX_WORD_LENGTH = 1024
 """Characters, or tokens, in one such entry or in the reasoning trigger."""
 MAX_CHOICE_BYTES = 8 * 2**20
 MAX_ITEM_TOKENS = 4096
-"""In one item of a choice or a catalogue."""
+"""The tokens in one item of a choice or a catalogue."""
 MAX_CATALOG_TOKENS = 2**30
 MAX_EXCLUDED_CHOICES = 2**18
 MAX_TOP_LOG_PROBS = 20
@@ -16,6 +16,6 @@ MAX_EXTRA_LOGIT_ROWS = 512
 """Rows of logits that a step may hold for drafts and for prompts' scores."""
 MAX_BEAM_WIDTH_STEPS = 4096
 MAX_LENGTH_PENALTY = 32.0
-"""In either direction. Beyond it, length to this power leaves the range of a score."""
+"""The limit in either direction. Beyond it, length to this power overflows a score."""
 MAX_LOGITS_BYTES = 512 * 2**20
 """Logits and prompt log-probabilities that one request may ask for, over all its rows."""

@@ -53,7 +53,7 @@ class PromptOutput:
 
     @classmethod
     def joined(cls, parts: Sequence[Mapping[str, np.ndarray]]) -> Self | None:
-        """From the attributes of each chunk of a prompt."""
+        """Joins the outputs of a prompt's chunks."""
         if not parts:
             return None
         return cls(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
@@ -146,7 +146,7 @@ class Segment:
 class Transcription:
     text: str
     language: str | None
-    """Its code, as given or detected."""
+    """The language's code, as given or detected."""
     duration: float
     segments: list[Segment] | None
     """If timestamps were asked for."""

@@ -64,7 +64,7 @@ def _object(name: str, value: Any) -> dict[str, Any]:
 
 
 def bias_keywords(logit_bias: Any) -> dict[str, list[Any]]:
-    """From a map of token ids, which JSON makes strings, to their biases."""
+    """The bias fields for a map from token ids, which JSON makes strings, to their biases."""
     if not isinstance(logit_bias, dict):
         raise InvalidRequestError.for_field("logit_bias", logit_bias, "a JSON object")
     for key in logit_bias:

@@ -15,7 +15,7 @@ ProtocolName = Literal["grpc", "http"]
 TEXT_MODEL = "ensemble"
 _TOKEN_MODEL = "tensorrt_llm"
 _RENAMED_TOKEN_MODEL = "beamwright_core"
-"""In the llmapi pipeline, where `tensorrt_llm` takes text."""
+"""The core's name in the llmapi pipeline, where `tensorrt_llm` takes text."""
 _DEFAULT_URLS = {"grpc": "127.0.0.1:8001", "http": "127.0.0.1:8000"}
 
 

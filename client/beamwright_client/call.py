@@ -32,7 +32,7 @@ class Call:
         return not self._reader.done() and not self._is_abandoned
 
     async def next_response(self) -> Tensors | None:
-        """None after the last one."""
+        """The next response, or None after the last one."""
         response = await self._responses.get()
         self._has_room.set()
         if isinstance(response, Exception):

@@ -105,7 +105,7 @@ class Transport(Protocol):
     async def describe(self, name: str) -> ModelMetadata: ...
 
     async def parameters(self, name: str) -> dict[str, str]:
-        """Of the model's config. Cheap enough to ask before every request."""
+        """The parameters of the model's config. Cheap enough to ask before every request."""
 
     def infer(
         self, model: ModelMetadata, inputs: Tensors, request_id: str

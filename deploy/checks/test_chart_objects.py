@@ -28,7 +28,7 @@ def test_helm_finds_nothing_to_warn_of(cluster):
 
 
 def test_the_manuals_values_give_a_pod_a_card_for_each_rank(cluster):
-    (values,) = map(yaml.safe_load, blocks("docs/deployment.md", "yaml"))
+    values = yaml.safe_load(blocks("docs/deployment.md", "yaml")[0])
     cluster.install("manual", values | KEYS)
     pod = cluster.pod("manual")["spec"]
     (container,) = pod["containers"]

@@ -164,7 +164,7 @@ def test_a_space_that_a_guide_spells_stays(hub):
     model = ServedModel.load(OpenAISettings(), {"tokenizer_dir": hub.folder})
     guide = {"guided_decoding_guide_type": "choice", "guided_decoding_guide": '[" two"]'}
     bodies = (ChatBody.model_validate({"messages": user("Hi"), **more}) for more in ({}, guide))
-    assert [chat_plan(body, model).reading.drops_first_space for body in bodies] == [True, False]
+    assert [chat_plan(body, model).layout.drops_first_space for body in bodies] == [True, False]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from beamwright import EngineConfig, SamplingConfig
-from beamwright.constraints.guides import GuideMatcher
+from beamwright.constraints.matching.matcher import GuideMatcher
 from beamwright.engine.admission import Admission
 from beamwright.engine.loop import Control, EngineLoop
 from beamwright.outputs import merge_outputs

@@ -108,7 +108,7 @@ def changed(draw, value):
 
 def bodies(path):
     kind, _, valid = ROUTES[path]
-    names = st.sampled_from([*kind.model_fields, *kind.passed_on])
+    names = st.sampled_from([*kind.model_fields, *kind.forwarded_keys])
     good = st.sampled_from(valid)
     enlarged = st.builds(dict.__or__, good, st.dictionaries(names, VALUES, min_size=1, max_size=2))
     return (good.flatmap(changed) | enlarged).map(_short) | st.binary(max_size=30)

@@ -137,5 +137,5 @@ def test_channels_stay_out_of_the_reply_on_every_route(tokenizer):
         tokenizer, TEMPLATES["harmony"], finds_reasoning=False, tools=support.TOOLS
     )
     assert with_tools.fields["reasoning_start_text"] == "<|channel|>analysis<|message|>"
-    events = ReplyReader(with_tools.reading).read("So.", final + "Yes.", is_last=True)
+    events = ReplyReader(with_tools.layout).read("So.", final + "Yes.", is_last=True)
     assert [event[:2] for event in events] == [("reasoning", "So."), ("text", "Yes.")]

@@ -1,12 +1,13 @@
 import io
 import socket
+import sys
 import wave
 
 import numpy as np
 import pytest
 from transformers import WhisperFeatureExtractor
 
-from beamwright.errors import InvalidRequestError
+from beamwright.errors import ConfigError, InvalidRequestError
 from beamwright.media import audio
 from beamwright.media.audio import as_floats, check_samples, read_audio
 from beamwright.media.spectrogram import Spectrogram
@@ -17,6 +18,16 @@ def test_a_plain_wav_is_read_exactly_whatever_its_name(tmp_path):
     (path := tmp_path / "concat:é|%d.mp3").write_bytes(encoded(samples := opening()))
     assert np.array_equal(read_audio(path), samples)
     assert np.array_equal(read_audio(str(path)), samples)
+
+
+def test_without_the_extra_only_samples_at_16_khz_are_taken(monkeypatch):
+    file, samples = io.BytesIO(encoded(opening())), opening()
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert np.array_equal(check_samples("audio", samples), samples)
+    with pytest.raises(ConfigError, match="pip install av"):
+        read_audio(file)
+    with pytest.raises(ConfigError, match="pip install av"):
+        check_samples("audio", samples, 8000)
 
 
 def test_two_equal_channels_are_as_loud_as_one():

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from beamwright import SamplingConfig
-from beamwright.constraints.guides import fill_masks
+from beamwright.constraints.matching.matcher import fill_masks
 
 END = 0
 

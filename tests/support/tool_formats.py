@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from beamwright.http_api.chat import grammar
 from beamwright.http_api.chat.conversation import Call, Conversation, Message, Tool
-from beamwright.http_api.chat.events import Reading, ReplyReader
+from beamwright.http_api.chat.events import ReplyLayout, ReplyReader
 from beamwright.http_api.chat.formats import FORMATS
 from beamwright.http_api.chat.template import ChatTemplate
 from beamwright.text.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ def guide_for(compiler, tokenizer, form, tools=TOOLS, must_call=False, answer=No
 def read_pieces(form, pieces, tools=TOOLS, **options):
     """The content, each call's name and arguments, and the reason for a reply that ended well."""
     schemas = {tool.name: tool.parameters or {} for tool in tools}
-    reader = ReplyReader(Reading(form=form, schemas=schemas, **options))
+    reader = ReplyReader(ReplyLayout(form=form, schemas=schemas, **options))
     content, calls = "", []
     for position, piece in enumerate(pieces, 1):
         for kind, text, _ in reader.read("", piece, is_last=position == len(pieces)):

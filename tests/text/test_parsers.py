@@ -11,7 +11,7 @@ from beamwright.constraints.automata.automaton import Automaton
 from beamwright.constraints.automata.expressions import TooComplexError
 from beamwright.constraints.grammars import limits
 from beamwright.constraints.grammars.grammar import XgrammarParser
-from beamwright.constraints.guides import fill_masks
+from beamwright.constraints.matching.matcher import fill_masks
 from beamwright.errors import GenerationError
 from tests.support.guides import allows, compiled, legal_tokens
 from tests.support.schemas import SCHEMAS

@@ -103,7 +103,7 @@ def _origins(text: str) -> list[str]:
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it."""
+    """Normalizes an origin to the form that a browser sends."""
     origin = re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", text.removesuffix("/"))
     if not _ORIGIN.fullmatch(origin):
         raise argparse.ArgumentTypeError(f"{text!r} must be * or SCHEME://HOST[:PORT]")

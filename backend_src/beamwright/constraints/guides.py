@@ -17,14 +17,12 @@ from beamwright.constraints.grammars.limits import MAX_GUIDE_BYTES
 from beamwright.constraints.grammars.watchdog import Watchdog
 from beamwright.constraints.matching.choice_matcher import ChoiceMatcher
 from beamwright.constraints.matching.guide import Guide
-from beamwright.constraints.matching.matcher import GuideMatcher, fill_masks
+from beamwright.constraints.matching.matcher import GuideMatcher
 from beamwright.constraints.token_sets import TokenSets
 from beamwright.errors import InvalidRequestError
 from beamwright.sampling_config import SamplingConfig
 from beamwright.text.tokenizer import Tokenizer
 from beamwright.text.trigger import Opener, Trigger, opener_of, trigger_of
-
-__all__ = ["Guide", "GuideCompiler", "GuideMatcher", "fill_masks"]
 
 
 class GuideCompiler:

@@ -16,7 +16,7 @@ _SECOND_BYTES = {
 
 
 class TokenSets:
-    """For one model, whose vocabulary may be wider or narrower than its tokenizer's."""
+    """Masks for one model, whose vocabulary may be wider or narrower than its tokenizer's."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, spells_special: bool = False) -> None:
         piece_of = tokenizer.token_bytes if spells_special else tokenizer.text_bytes

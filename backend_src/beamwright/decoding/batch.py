@@ -47,7 +47,7 @@ class Contexts:
     errors: dict[int, str]
     masks: Masks | None = None
     nodes: Tensor | None = None
-    """Where each beam stands, if any searches a trie."""
+    """Each beam's trie node. None unless some request searches a trie."""
 
     def of(self, places: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Their tokens, padded with anything, and their lengths as a column."""

@@ -11,7 +11,7 @@ from beamwright.scheduling.plan import Candidates, Children, Search
 
 
 class BeamRanking:
-    """For searches of one shape, whose places follow each other from `first` on."""
+    """Ranks the candidates of searches of one shape, whose places run from `first` on."""
 
     def __init__(self, places: Places, first: int, searches: list[Search]) -> None:
         sizes = [search.num_beams for search in searches]

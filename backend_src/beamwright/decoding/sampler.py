@@ -11,7 +11,7 @@ from beamwright.kernels.reference.noise import draw_keys
 
 class Sampler:
     def __init__(self, places: Places, seeds: np.ndarray) -> None:
-        """It covers as many places as there are seeds, which have been through `mix_seed`."""
+        """Samples one place for each seed. The seeds have been through `mix_seed`."""
         settings, self._kernels = places.settings[: len(seeds)], places.kernels
         fields = [each.sampling for each in settings]
         temperatures = [0 if each.is_greedy else each.temperature or 1 for each in fields]

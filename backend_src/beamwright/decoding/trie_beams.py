@@ -33,7 +33,7 @@ class _Offers(NamedTuple):
 
 
 class TrieRanking(BeamRanking):
-    """Its searches share a trie. Of their scores it reads only those that the trie allows."""
+    """Ranks searches that share a trie, reading only the scores of tokens that it allows."""
 
     def __init__(self, places: Places, first: int, searches: list[Search]) -> None:
         super().__init__(places, first, searches)

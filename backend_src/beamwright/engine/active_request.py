@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from beamwright.constraints.guides import Guide
 from beamwright.constraints.matching.draft_masks import GuidedSequence
+from beamwright.constraints.matching.guide import Guide
 from beamwright.errors import BeamwrightError
 from beamwright.outputs import FinishReason, PromptOutput, RequestOutput, SettledLengths
 from beamwright.request import Request
@@ -59,7 +59,7 @@ class ActiveRequest(Group):
 
     @abstractmethod
     def texts(self) -> list[tuple[Transcript, Sequence[int]]]:
-        """Of each live sequence, with its drafts."""
+        """Each live sequence's transcript and drafts."""
 
     @abstractmethod
     def cut_short(self, reason: FinishReason) -> None: ...

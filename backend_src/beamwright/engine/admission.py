@@ -132,7 +132,7 @@ class Admission:
         return replace(settings, controls=controls)
 
     def _check_input_ids(self, settings: RowSettings, num_table_rows: int) -> None:
-        """With an encoder, a prompt table is for its ids."""
+        """In an encoder-decoder, a prompt table applies to the encoder's ids."""
         model, source = self._runner.model, settings.source
         if source is None:
             check_token_ids("input_ids", settings.prompt, model.vocab_size + num_table_rows)

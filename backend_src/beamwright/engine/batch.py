@@ -54,7 +54,7 @@ class Batch:
         return bool(self._started or self._in_flight)
 
     def add(self, request: ActiveRequest) -> None:
-        """Its guide, if it has one, has been compiled or has failed to."""
+        """The request's guide, if any, must have finished compiling, with or without an error."""
         with self._failing_alone(request):
             guide = request.guide.result() if request.guide else None
             if guide and guide.choices:
@@ -101,7 +101,7 @@ class Batch:
             self._commit()
 
     def stats(self, num_open: int) -> EngineStats:
-        """Any thread may ask."""
+        """Safe to call from any thread."""
         scheduler, step = self.scheduler, self._latest
         scheduled = self._ledger.owners_in(step.plan, step.number) if step else []
         return EngineStats(

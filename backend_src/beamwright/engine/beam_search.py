@@ -127,7 +127,10 @@ class SearchRequest(ActiveRequest):
         return [self._beam(*each, reason) for each in beams]
 
     def _distinct(self, beams: list[Hypothesis]) -> list[Hypothesis]:
-        """Best first. A guide's answer may come in many ways, which would crowd out others."""
+        """The best beam for each answer, best first.
+
+        Several token sequences may spell one answer of a guide, and would crowd out the others.
+        """
         sampling, best = self.settings.sampling, dict[object, Hypothesis]()
         if not sampling.guided_decoding_guide_type:
             return _ranked(beams)

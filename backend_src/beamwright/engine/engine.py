@@ -190,7 +190,7 @@ class Engine:
             admission.guides.close()
 
     def _give_up(self, loop: EngineLoop, cause: str) -> None:
-        """From the engine's thread, or from the watchdog's while that one may be stuck."""
+        """Called by the engine's thread, or by the watchdog's when the engine's may be stuck."""
         with self._lock:
             if self._has_given_up:
                 return

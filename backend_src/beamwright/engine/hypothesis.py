@@ -77,7 +77,7 @@ class Hypothesis:
 
 
 def fault_error(settings: RowSettings, code: int) -> BeamwrightError:
-    """For a fault code of `Kernels.draw`."""
+    """The error that a fault code of `Kernels.draw` stands for."""
     if code == NO_LEGAL_TOKEN:
         return InvalidRequestError(
             "No legal token is left: the request's bans, min_tokens and grammar rule out every one."

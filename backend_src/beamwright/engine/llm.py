@@ -125,7 +125,7 @@ class LLM:
         return self.engine.load_catalog(name, items)
 
     def load_lora_adapter(self, name: str, path: str, *, load_inplace: bool = False) -> None:
-        """From a folder inside `lora_dir`. Requests that have begun keep the weights they had."""
+        """Loads a folder inside `lora_dir`. Requests that have begun keep the weights they had."""
         with self.engine.adapters.loading(name, str(path), load_inplace):
             pass
 

@@ -18,7 +18,7 @@ _FEATURES = field_checks.array(np.float32, 2)
 
 
 class Prompt(NamedTuple):
-    """As in `RowSettings`."""
+    """Its attributes mean what those of `RowSettings` do."""
 
     token_ids: np.ndarray
     source: Source | None = None

@@ -35,7 +35,7 @@ class TensorPlace(NamedTuple):
 @dataclass(frozen=True)
 class GgufModel:
     folder: Path
-    """With its config and tokenizer."""
+    """Holds the config and the tokenizer that were made from the file."""
     architecture: str
     tensors: Mapping[str, TensorPlace]
 

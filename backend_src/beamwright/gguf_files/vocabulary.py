@@ -7,7 +7,7 @@ from typing import Any
 _SPLIT_AT_DIGITS = ("smollm", "starcoder", "refact")
 """Ways to split text that transformers would silently take for GPT-2's."""
 _LIKE_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
-"""They start with BOS unless they say otherwise, and take a word that is a token whole."""
+"""Pre-tokenizers that add BOS by default, and never split a word that is a token itself."""
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<eos>"),

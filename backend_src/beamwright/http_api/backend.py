@@ -21,7 +21,7 @@ _ENGINES_BY_ENTRY_POINT = {
 _IMAGE_ENCODER = "multimodal_encoders"
 _POLL_SECONDS = 0.2
 _WATCH_SECONDS = 1
-"""Between looks at a Triton that is up. It cannot restart as fast."""
+"""The pause between checks of a Triton that is up. No restart is this quick."""
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Backend:
         raise self._not_ready()
 
     async def _parameters_of(self, name: str) -> dict[str, str] | None:
-        """None unless Triton has that model."""
+        """The parameters of a Triton model's config, or None if there is no such model."""
         try:
             return await self.client.model_parameters(name)
         except AccessError as error:

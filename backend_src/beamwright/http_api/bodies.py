@@ -32,11 +32,13 @@ def text_as_parts(part_type: str) -> BeforeValidator:
 
 
 class Schema(BaseModel):
-    """A null means unset. A key is a field, or cannot change the output, or is refused."""
+    """A null means unset. A key that is neither a field nor listed below is refused."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="allow")
-    bookkeeping: ClassVar[Collection[str]] = ()
-    passed_on: ClassVar[Collection[str]] = ()
+    inert_keys: ClassVar[Collection[str]] = ()
+    """Accepted and dropped, since they cannot change the output."""
+    forwarded_keys: ClassVar[Collection[str]] = ()
+    """Kept in `model_extra`, to be checked by `SamplingConfig`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,8 +46,8 @@ class Schema(BaseModel):
         if not isinstance(given, dict):
             raise PydanticCustomError("object", "Input should be a JSON object")
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        known.update(cls.passed_on)
-        kept = {k: v for k, v in given.items() if v is not None and k not in cls.bookkeeping}
+        known.update(cls.forwarded_keys)
+        kept = {k: v for k, v in given.items() if v is not None and k not in cls.inert_keys}
         for key in kept:
             if key not in known:
                 shown = key[:_LONGEST_NAME_SHOWN]
@@ -58,7 +60,7 @@ class Schema(BaseModel):
 class GeneratingBody(Schema):
     """`model_extra` holds the field table's fields, and vLLM's names for a guide."""
 
-    passed_on = (*FIELDS_BY_SPELLING, *GUIDE_NAMES)
+    forwarded_keys = (*FIELDS_BY_SPELLING, *GUIDE_NAMES)
     model: str | None = None
 
 

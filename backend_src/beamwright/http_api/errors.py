@@ -48,6 +48,10 @@ class ApiError(Exception):
         logger.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The request failed unexpectedly. The server's log has the cause.")
 
+    @classmethod
+    def cut_short(cls) -> "ApiError":
+        return cls(503, "The server is shutting down, and cut this request short.")
+
     @property
     def headers(self) -> dict[str, str] | None:
         return _HEADERS.get(self.status)

@@ -2,7 +2,7 @@
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 80 * 2**20
-"""Of a chat, on a server that takes images."""
+"""The limit for a chat on a server that takes images."""
 MAX_ADAPTER_BODY_BYTES = 2**16
 STALL_SECONDS = 120
 """A caller who reads nothing for this long loses the connection, and what waited for it."""
@@ -16,11 +16,13 @@ MAX_ESCAPED_TOKENS = 4096
 MAX_LOGITS = 2**21
 """Logits and prompt log-probabilities in one reply, over all its choices."""
 PROMPTS_AT_ONCE = 64
-"""Of one request. The rest wait here, so that a long list cannot fill the queue."""
+"""How many of one request's prompts go to Triton at a time, so that a long list cannot
+fill the queue.
+"""
 MAX_STORED_RESPONSES = 4096
 MAX_STORED_BYTES = 128 * 2**20
-"""Of the stored responses' JSON, each with all the history before it."""
+"""The stored responses' JSON, each counted with all the history before it."""
 MAX_AUDIO_BYTES = 512 * 2**20
-"""Of an upload, which waits on disk."""
+"""One upload. It is kept on disk until it is decoded."""
 MAX_OPEN_AUDIO_SECONDS = 16 * 3600
-"""Of all open requests together. An hour takes 115 MB."""
+"""The audio of all open requests together. An hour takes 115 MB."""

@@ -13,12 +13,13 @@ from beamwright.triton_backend.request_log import MAX_ID_LENGTH, RequestLog, Tal
 _HEADER = b"x-request-id"
 _PRINTABLE = bytes(range(32, 127))
 _PROBES = frozenset({"/health", "/live", "/metrics"})
+_SCOPE_KEY = "beamwright.log_entry"
 _CALLER_LEFT = 499
 """nginx's status for it, which log tools know."""
 
 
 @dataclass
-class Outcome:
+class LogEntry:
     """What a route tells the log."""
 
     wants_times: bool
@@ -26,11 +27,11 @@ class Outcome:
     error_status: int | None = None
 
     @staticmethod
-    def of(scope: Scope) -> "Outcome":
-        return scope["beamwright.outcome"]
+    def of(scope: Scope) -> "LogEntry":
+        return scope[_SCOPE_KEY]
 
     def failed(self, error: Exception) -> ApiError:
-        """For an error in a stream, whose own status has been sent."""
+        """Records an error in the middle of a stream, whose HTTP status has already been sent."""
         fault = ApiError.of(error)
         self.error_status = fault.status
         return fault
@@ -47,7 +48,7 @@ class LoggedRequests:
             await self._app(scope, receive, send)
             return
         received_at_ns, request_id = time.monotonic_ns(), _id_of(scope)
-        scope["beamwright.outcome"] = outcome = Outcome(self._log.is_on)
+        scope[_SCOPE_KEY] = log_entry = LogEntry(self._log.is_on)
         status, is_whole = 0, False
 
         async def send_with_id(message: Message) -> None:
@@ -62,17 +63,19 @@ class LoggedRequests:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            outcome.error_status = 500
+            log_entry.error_status = 500
             raise
         finally:
-            status = outcome.error_status or (status if is_whole else _CALLER_LEFT)
+            status = log_entry.error_status or (status if is_whole else _CALLER_LEFT)
             if status >= 400:
-                outcome.tally.finish_reasons = ["cancelled" if status == _CALLER_LEFT else "error"]
+                log_entry.tally.finish_reasons = [
+                    "cancelled" if status == _CALLER_LEFT else "error"
+                ]
             # A route's pattern, since whoever reads a stored response's id can fetch its text.
             path = getattr(scope.get("route"), "path", scope["path"])
             if path not in _PROBES:
                 entry = f"{scope['method']} {path}"
-                self._log.request(request_id, entry, status, received_at_ns, outcome.tally)
+                self._log.request(request_id, entry, status, received_at_ns, log_entry.tally)
 
 
 def _id_of(scope: Scope) -> str:

@@ -13,7 +13,7 @@ from beamwright.http_api.bodies import AnyBody, parse_body
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.response import GeneratedResponse, ReplyWriter
 from beamwright.http_api.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
-from beamwright.http_api.logged_requests import Outcome
+from beamwright.http_api.logged_requests import LogEntry
 from beamwright.http_api.served_model import ServedModel
 from beamwright.triton_backend.adapters.config import ADAPTERS_MODEL, NAMES
 from beamwright_client import ClientError
@@ -28,7 +28,7 @@ async def generate(
     may_hold_images: bool = True,
 ) -> Response:
     writer = await with_body(request, kind, make_writer, may_hold_images)
-    return GeneratedResponse(request.app.state.backend.client, writer, Outcome.of(request.scope))
+    return GeneratedResponse(request.app.state.backend.client, writer, LogEntry.of(request.scope))
 
 
 async def with_body(
@@ -45,7 +45,7 @@ async def with_body(
 
 
 async def current_model(request: Request) -> ServedModel:
-    """With the adapters that Triton has now, whoever loaded them."""
+    """The served model, with the adapters that Triton has at this moment."""
     model: ServedModel = await request.app.state.backend.model()
     if not model.has_lora_dir:
         return model

@@ -28,7 +28,7 @@ class ServedModel:
     takes_images: bool
     adapters: tuple[str, ...]
     has_lora_dir: bool = False
-    """If so, `adapters` may have changed since the start."""
+    """Whether adapters can load and unload, so that `adapters` may have changed since the start."""
     tokenizer: Tokenizer
     template: ChatTemplate | None
     reasoning_end: str | None

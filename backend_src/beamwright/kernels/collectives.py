@@ -18,7 +18,7 @@ class Ranks:
     size: int = 1
     group: Any = None
     """A backend of `torch.distributed`: NCCL for tensors on a GPU, gloo for the others."""
-    neighbours: int = 1
+    local_size: int = 1
     """The ranks on this machine, this one among them."""
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -57,7 +57,10 @@ class Ranks:
         return heads % self.size == 0 or self.size % heads == 0
 
     def share(self, heads: int) -> slice:
-        """This rank's. If there are fewer heads than ranks, neighbours hold the same one."""
+        """This rank's heads.
+
+        If there are fewer heads than ranks, neighbouring ranks hold the same.
+        """
         first = self.rank * heads // self.size
         return slice(first, first + max(heads // self.size, 1))
 

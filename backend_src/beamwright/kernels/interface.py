@@ -73,7 +73,7 @@ class AttentionBatch:
     max_context_length: int
     """An upper bound, since only the device knows the lengths."""
     is_causal: bool = True
-    """Otherwise every query sees the whole context, which may then be shorter than the queries."""
+    """If false, every query sees the whole context, which may then be shorter than the queries."""
     beams: Beams | None = None
 
     def blocks_at(self, sequences: Tensor, positions: Tensor) -> Tensor:

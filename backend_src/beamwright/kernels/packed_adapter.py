@@ -50,7 +50,9 @@ class PackedAdapter:
 
     @staticmethod
     def at(address: int) -> "PackedAdapter":
-        """For plain torch, which cannot follow a pointer."""
+        """Finds the adapter at an address, for the reference kernels, which cannot follow
+        a pointer.
+        """
         return _by_address[address]
 
     def update_of(self, layer: int, in_features: int) -> LowRankUpdate:

@@ -99,7 +99,7 @@ class Quantized:
         return weight.gather(-1, self.order.argsort().unsqueeze(-2).expand_as(weight))
 
     def rows(self, which: Tensor | slice) -> "Quantized":
-        """Of a matrix."""
+        """Some rows of a two-dimensional weight."""
         return self.map(lambda plane: plane[which])
 
     def columns(self, start: int, stop: int) -> "Quantized | None":
@@ -191,7 +191,7 @@ def can_quantize(width: int) -> bool:
 
 
 def quantize(weight: Tensor, kind: Kind) -> Quantized:
-    """To int8 or int4, with a float16 scale for each 32 inputs."""
+    """Rounds to int8 or int4, with a float16 scale for each 32 inputs."""
     rows, center = weight.flatten(0, -2), 2 ** (BITS[kind] - 1)
     codes = rows.new_empty(len(rows), rows.shape[1] * BITS[kind] // 8, dtype=torch.uint8)
     scales = rows.new_empty(len(rows), rows.shape[1] // OWN_GROUP, dtype=torch.float16)
@@ -200,7 +200,9 @@ def quantize(weight: Tensor, kind: Kind) -> Quantized:
         low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
         # There is one more step below zero than above, so the largest weight is sent that way.
         peak = torch.where(high > -low, high, low)
-        scale = (_luckiest if kind == "int8" else _fitted)(groups, peak, center)
+        scale = (_best_tried_scale if kind == "int8" else _least_squares_scale)(
+            groups, peak, center
+        )
         plain = _nearest(groups, scale.float(), center).add_(center).flatten(1).to(torch.uint8)
         codes[chunk] = plain if kind == "int8" else join_nibbles(plain)
         scales[chunk] = scale[..., 0]
@@ -208,14 +210,14 @@ def quantize(weight: Tensor, kind: Kind) -> Quantized:
     return flat.map(lambda plane: plane.unflatten(0, weight.shape[:-1]))
 
 
-def _fitted(groups: Tensor, peak: Tensor, center: int) -> Tensor:
+def _least_squares_scale(groups: Tensor, peak: Tensor, center: int) -> Tensor:
     """The scale that best fits the steps of the plain one, by least squares."""
     values = _nearest(groups, peak / -center, center)
     return _half((groups * values).sum(2, True) / values.square().sum(2, True).clamp_(min=1))
 
 
-def _luckiest(groups: Tensor, peak: Tensor, center: int) -> Tensor:
-    """With fine steps, a slightly wider one rounds every weight anew. The best try is kept."""
+def _best_tried_scale(groups: Tensor, peak: Tensor, center: int) -> Tensor:
+    """Tries a few slightly wider scales, and keeps the one with the least rounding error."""
     scales = _half(peak / -torch.arange(center, center - _TRIES, -1, device=peak.device))
     errors = [
         _nearest(groups, scale, center).mul_(scale).sub_(groups).square_().sum(2)

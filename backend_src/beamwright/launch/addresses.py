@@ -24,7 +24,7 @@ class Addresses:
     metrics_port: int
     openai_port: int | None = None
     has_tls: bool = False
-    """On the gRPC and OpenAI ports. Triton has none for its other two."""
+    """Whether the gRPC and OpenAI ports use TLS. Triton has none for its other two."""
 
     @property
     def local_host(self) -> str:
@@ -70,7 +70,7 @@ class Addresses:
 
 
 def bracketed(host: str) -> str:
-    """As it stands before a port."""
+    """The host as a URL writes it, with an IPv6 address in brackets."""
     return f"[{host}]" if ":" in host else host
 
 

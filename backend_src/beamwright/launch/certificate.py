@@ -19,7 +19,10 @@ class Certificate:
     chain_path: str
     key_path: str
     name: str
-    """One that it is valid for. The routes reach Triton by an address, which it may not list."""
+    """A host name that the certificate is valid for.
+
+    The routes reach Triton by an address, which the certificate may not list.
+    """
 
     @classmethod
     def read(cls, certfile: str, keyfile: str | None) -> Self:

@@ -15,11 +15,14 @@ from beamwright.launch.tritonserver import STUB_NAME
 from beamwright.launch.workspace import Workspace, is_alive
 
 PAUSES_SECONDS = (0, 1, 2, 4)
-"""Before each restart in a row. One death more is a crash loop."""
+"""The pause before each consecutive restart. One more death counts as a crash loop."""
 STEADY_SECONDS = 10
 """A service that has been ready for this long has ended its row of deaths."""
 _PROBE_SECONDS = 20
-"""From one probe of liveness to the next, and the time for its answer. Busy is not dead."""
+"""The interval between liveness probes, and each one's timeout.
+
+It is long, so that a busy server does not count as dead.
+"""
 _MOST_MISSED_PROBES = 3
 _NOTING_SECONDS = 0.5
 """Finding a process's children reads all of /proc."""
@@ -31,7 +34,7 @@ class BackOff:
         self.deaths = 0
 
     def pause_after_death(self, seconds_ready: float) -> int | None:
-        """None in a crash loop."""
+        """Seconds to wait before the restart, or None in a crash loop."""
         self.deaths = 1 if seconds_ready >= STEADY_SECONDS else self.deaths + 1
         return PAUSES_SECONDS[self.deaths - 1] if self.deaths <= len(PAUSES_SECONDS) else None
 

@@ -191,7 +191,7 @@ class Supervisor:
             raise KeyboardInterrupt
 
     def _keep_up(self, service: Service) -> None:
-        """One step towards its being ready. It does not wait, since the other may die meanwhile."""
+        """Takes one step towards a ready service. It never waits, since the other one may die."""
         if service in self._restart_at:
             if time.monotonic() >= self._restart_at[service]:
                 del self._restart_at[service]

@@ -15,5 +15,5 @@ def variables_for(values_by_flag: Mapping[str, str | None]) -> dict[str, str]:
 
 
 def without_flags(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a child that is one of our commands, and would take its parent's flags as its own."""
+    """The environment for a child command, which would otherwise take its parent's flags."""
     return {name: value for name, value in environment.items() if not name.startswith(PREFIX)}

@@ -27,7 +27,9 @@ class Workspace:
     """
 
     def __init__(self, inside: "Workspace | None" = None) -> None:
-        """One that is `inside` another can close sooner, and closes with it at the latest."""
+        """A workspace `inside` another may close first, and at the latest closes with the
+        outer one.
+        """
         outer = inside.folder if inside else None
         prefix = f"{outer.name}-" if outer else "beamwright-"
         self.folder: Path = Path(tempfile.mkdtemp(prefix=prefix, dir=outer))

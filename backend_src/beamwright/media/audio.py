@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from beamwright.errors import InvalidRequestError
+from beamwright.extras import import_extra
 from beamwright.field_checks import integer
 from beamwright.media.limits import MAX_AUDIO_SECONDS
 
@@ -26,8 +27,7 @@ _RATE = integer(1000, 768_000)
 
 def read_audio(file: AudioFile) -> np.ndarray:
     """int16 samples. The contents say what format it is, never the name."""
-    import av
-
+    av = _ffmpeg()
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as opened:
             return read_audio(opened)
@@ -59,8 +59,7 @@ def check_samples(name: str, given: Any, sampling_rate: int = SAMPLING_RATE) -> 
         raise InvalidRequestError(f"{name} holds a sample that is not finite.")
     if rate == SAMPLING_RATE:
         return samples
-    import av
-
+    av = _ffmpeg()
     frame = av.AudioFrame.from_ndarray(as_floats(samples)[None], format="flt", layout="mono")
     frame.sample_rate = rate
     return _resampled([frame])
@@ -68,6 +67,10 @@ def check_samples(name: str, given: Any, sampling_rate: int = SAMPLING_RATE) -> 
 
 def as_floats(samples: np.ndarray) -> np.ndarray:
     return samples.astype(np.float32) / (2**15 if samples.dtype == np.int16 else 1)
+
+
+def _ffmpeg() -> Any:
+    return import_extra("av", "Reading an audio file, or samples that are not at 16 kHz,")
 
 
 class _Nameless:
@@ -79,8 +82,7 @@ class _Nameless:
 
 def _decoded(container: Any) -> Iterator[Any]:
     """Decoders also reject harmless packets, such as padding or a joined file's tags."""
-    import av
-
+    av = _ffmpeg()
     stream, seconds, num_rejected = container.streams.audio[0], 0.0, 0
     for packet in container.demux(stream):
         try:
@@ -110,8 +112,7 @@ def _declared_seconds(container: Any, stream: Any) -> float:
 
 
 def _resampled(frames: Iterable[Any]) -> np.ndarray:
-    import av
-
+    av = _ffmpeg()
     parts = []
     for _, alike in groupby(frames, attrgetter("sample_rate", "layout.name", "format.name")):
         resampler = av.AudioResampler("s16", "mono", SAMPLING_RATE)

@@ -2,7 +2,7 @@
 
 MAX_IMAGES = 32
 MAX_URL_BYTES = 64 * 2**20
-"""Of all its `data:` URLs together."""
+"""All of one request's `data:` URLs together."""
 MAX_IMAGE_PIXELS = 80_000_000
 """Below the size at which Pillow suspects a decompression bomb."""
 MAX_REQUEST_PIXELS = 400_000_000

@@ -64,12 +64,12 @@ class GenerationSettings:
     """Names the file in a message."""
     values: Mapping[str, Any]
     end_ids: tuple[int, ...]
-    """With those of config.json."""
+    """Includes those of config.json."""
     model_config: Mapping[str, Any]
 
     @classmethod
     def read(cls, model: str, revision: str | None = None) -> Self:
-        """Not through GenerationConfig: loading a model passes over a file that it cannot parse."""
+        """Reads the file itself: transformers would silently skip one that it cannot parse."""
         config = _read_json(model, revision, "config.json") or {}
         values, name = _read_json(model, revision, _FILE), _FILE
         if values is None:  # Older checkpoints keep these settings in the model's config.
@@ -114,7 +114,9 @@ class GenerationSettings:
         return [word for word in bans if len(word) != 1 or word[0] not in self.end_ids]
 
     def sampling_values(self) -> dict[str, Any]:
-        """Those that would act. Without `do_sample`, transformers does not sample."""
+        """The checkpoint's sampling values that transformers would apply, which needs
+        `do_sample`.
+        """
         kind = _SAMPLING if self.values.get("do_sample") else {}
         return self._changed(_PENALTIES | kind | _BEAMS)
 

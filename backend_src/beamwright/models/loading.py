@@ -34,7 +34,9 @@ from beamwright.models.weights.sharding.plan import ShardingPlan
 from beamwright.models.weights.sharding.reading import reading_shares
 
 _WHILE_LOADING = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "0"}
-"""Or transformers' threads read far ahead of what it converts, and it fetches code from the hub."""
+"""Without these, transformers reads far ahead of what it converts, and fetches kernels
+from the hub.
+"""
 _MEDIA = re.compile("vision|visual|audio|sound|image|video|vq")
 _BRIDGE = re.compile("(projector|connector|embed_vision|embed_audio)$")
 
@@ -213,7 +215,7 @@ def _transposed(model: Any) -> set[str]:
 
 
 def _find_towers(model: Any) -> list[str]:
-    """With the layers that lead from them to the language model."""
+    """The towers' names, with those of the layers that lead from them to the language model."""
     config, decoder = model.config, set(model.get_decoder().modules())
     others = [type(getattr(config, name)) for name in config.sub_configs if _MEDIA.search(name)]
     towers: list[str] = []

@@ -25,7 +25,7 @@ class StepInputs:
     slots: Sequence[Tensor]
     """By block table, int64 `[tokens]`: each key's block * BLOCK_SIZE + offset, or -1."""
     attention: Sequence[AttentionBatch]
-    """By block table."""
+    """One for each block table."""
     states: StateBatch | None = None
     has_long_rope: Tensor | None = None
     """bool `[tokens]`, for a LongRoPE model."""
@@ -34,9 +34,12 @@ class StepInputs:
     adapter_ids: Tensor | None = None
     """int32 `[tokens]`: each token's `Adapter.id`, or 0. None if no token has an adapter."""
     cross_attention: AttentionBatch | None = None
-    """With an encoder. Neighbours that read one source are one sequence, so it is read once."""
+    """Only with an encoder.
+
+    Neighbouring rows with one source form one sequence, so that the source is read once.
+    """
     sources: Sequence[Source] = ()
-    """With an encoder: each sequence's."""
+    """Only with an encoder: the source of each sequence."""
     scored_tokens: np.ndarray | None = None
     """If given, the other tokens' logits may hold anything."""
 

@@ -25,7 +25,10 @@ _LENGTH_SETTINGS = (
     *("max_target_positions", "max_decoder_position_embeddings"),
 )
 _UNBOUNDED_ENCODER = 4096
-"""For one with no limit of its own, such as T5's. Its cost is quadratic, and comes in one step."""
+"""The input limit of an encoder that has none of its own, such as T5's.
+
+Its cost is quadratic, and comes in one step.
+"""
 
 
 class EncoderLimits(NamedTuple):
@@ -69,7 +72,7 @@ def failures_as(context: str) -> Iterator[None]:
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """For what transformers says of weights or code that will not be used."""
+    """Silences what transformers says of weights or code that will not be used."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     try:

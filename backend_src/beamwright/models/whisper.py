@@ -46,7 +46,7 @@ class Whisper:
         )
 
     def token(self, *names: str) -> int:
-        """By the first of these names that the tokenizer has."""
+        """The id of the first of these names that the tokenizer has."""
         found = map(self.tokenizer.special_tokens.get, (f"<|{name}|>" for name in names))
         return next(each for each in found if each is not None)
 
@@ -77,7 +77,10 @@ class Whisper:
             raise _refusal("TEXT_PREFIX", text, "without the transcript's start, past 30 s")
 
     def earlier_text(self, text: str) -> list[int]:
-        """As in OpenAI's API, only its end counts: as much as fills half a window."""
+        """The tokens of a prompt.
+
+        As in OpenAI's API, only its end counts: at most half a window.
+        """
         if not (text := field_checks.text("prompt", text).strip()):
             return []
         token_ids = self.tokenizer.encode(f" {text}", add_special_tokens=False)
@@ -86,6 +89,6 @@ class Whisper:
         return [self.token("startofprev"), *token_ids[1 - self.longest // 2 :]]
 
     def instruction(self, language: str, task: str) -> list[int]:
-        """It asks for timestamps."""
+        """The tokens that set the language and the task, and ask for timestamps."""
         names = "startoftranscript", *((language, task) if self.languages else ())
         return list(map(self.token, names))

@@ -17,7 +17,7 @@ class BlockTables:
     def __init__(self, spec: CacheSpec, size: int, max_seq_len: int) -> None:
         self.spec, self.pool = spec, BlockPool(spec.num_blocks)
         self.blocks = np.zeros((len(spec.tables), size, blocks_for(max_seq_len)), np.int32)
-        """As they were granted. A search's beams then trade theirs on the worker."""
+        """Each row's blocks as they were granted. On the worker, beams then exchange theirs."""
         self.capacity, self.num_new_columns = np.zeros((2, size), np.int64)
         self.grants: list[np.ndarray] = []
         self._windows = [(at, table) for at, table in enumerate(spec.tables) if table.window]

@@ -33,7 +33,7 @@ class CacheSpec:
     """A sequence has these block tables, each for some layers. All draw on the same blocks."""
     num_blocks: int
     num_slots: int = 0
-    """Each holds a sequence's state in all recurrent and convolution layers."""
+    """A slot holds one sequence's state in all recurrent and convolution layers."""
 
     @property
     def has_windows(self) -> bool:

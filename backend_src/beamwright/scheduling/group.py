@@ -65,7 +65,9 @@ class Group(ABC):
         self.fork: Children | None = None
 
     def hash_prompt(self, length: int) -> None:
-        """For sequences of this length, on which their positions may depend."""
+        """Hashes the prompt's blocks for a sequence of this length, on which positions
+        may depend.
+        """
         self.has_long_rope = 0 < self.settings.short_rope_until < length
         self.block_hashes: list[bytes] = []
         if self.cache_salt is not None:

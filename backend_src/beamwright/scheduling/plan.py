@@ -60,9 +60,9 @@ class RowSettings:
     adapter_id: int = 0
     has_table: bool = False
     choices: "Choices | None" = None
-    """Its guide's items, from when the request starts."""
+    """The items of its guide, as they were when the request started."""
     renormalizes: bool = False
-    """Its probabilities are taken among the tokens that the guide allows."""
+    """Whether probabilities are taken only among the tokens that the guide allows."""
     controls: tuple[Any, ...] = ()
     """What each processor prepared for the request, or None for one that it does not use."""
 
@@ -168,12 +168,15 @@ class StepPlan:
     grants: Sequence[np.ndarray] = ()
     """Each `[2 + tables, n]`: rows, columns, and the block that goes there in each table."""
     imports: Sequence[tuple[Context, Array]] = ()
-    """With the bytes that another engine computed."""
+    """Contexts to load, each with the bytes that another engine computed."""
     block_copies: Sequence[tuple[int, int]] = ()
     state_copies: Sequence[tuple[int, int]] = ()
 
     def count_places(self) -> np.ndarray:
-        """For each entry that picks. A place is a row of the step's scores: a draw, or a beam."""
+        """The places of each entry that picks.
+
+        A place is a row of the step's scores: a draw, or a beam.
+        """
         num_beams = sum(search.num_beams for search in self.searches)
         return np.concatenate([self.num_draws, np.ones(num_beams, np.int64)])
 

@@ -69,7 +69,10 @@ class Scheduler:
         self.num_preemptions += 1
 
     def try_alone(self, groups: list[Group]) -> None:
-        """After their step has failed. It may have moved their states on, so those are rebuilt."""
+        """Runs each group alone after their step has failed.
+
+        States are rebuilt, since that step may have advanced them.
+        """
         for group in groups:
             if self.ledger.states or group.source_blocks.must_encode:
                 self._requeue(group)

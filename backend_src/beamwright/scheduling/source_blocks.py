@@ -17,7 +17,7 @@ class SourceBlocks:
         self._names = [(cache_salt, at) for at in range(self.count if cache_salt else 0)]
         self.held = np.empty(0, np.int32)
         self.must_encode = False
-        """From `take` until a step has filled the blocks."""
+        """True from `take` until a step has filled the blocks."""
 
     def cached(self, pool: BlockPool) -> list[int]:
         found = [block for block in map(pool.find, self._names) if block is not None]

@@ -14,7 +14,7 @@ class StateSlots:
         self.pool = BlockPool(num_slots)
         self._rings: dict[int, np.ndarray] = {}
         self._sources: dict[int, int] = {}
-        """By target, for the plan that is being made."""
+        """The source slot of each copy, by its target, for the plan that is being made."""
         self._in_use: list[int] = []
         """Saved states that this plan reads or writes, and so must not hand out."""
 

@@ -128,12 +128,12 @@ class Tokenizer:
         return token_ids
 
     def encode_output(self, text: str) -> list[int]:
-        """As an encoder-decoder would write it."""
+        """The tokens with which an encoder-decoder would write this text."""
         _check_size("decoder_text_input", text)
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def with_opening(self, token_ids: list[int]) -> list[int]:
-        """With the start token that `encode` would add."""
+        """Adds the start token that `encode` would."""
         has_it = token_ids[: len(self._opening)] == self._opening
         return token_ids if has_it else self._opening + token_ids
 
@@ -187,7 +187,7 @@ class Tokenizer:
 
     @cached_property
     def _texts(self) -> np.ndarray:
-        """One more than there are tokens, which stands for every id past them."""
+        """Each token's text. One more entry at the end stands for every id past the vocabulary."""
         return np.array(list(map(self.text_bytes, range(self._size + 1))), object)
 
     def spell(self, token_ids: Sequence[int]) -> bytes:

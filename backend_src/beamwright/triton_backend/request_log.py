@@ -80,7 +80,7 @@ class RequestLog:
     def request(
         self, request_id: str, entry: str, status: int | str, received_at_ns: int, tally: Tally
     ) -> None:
-        """It takes no error's message, since one may quote the request."""
+        """Logs one request. An error's message is left out, since it may quote the request."""
         if not self.is_on:
             return
 
@@ -129,7 +129,7 @@ class RequestLog:
                 self._num_dropped += 1
 
     def _line(self, values: Mapping[str, Any]) -> str:
-        """All ASCII, so that nothing in a value can end the line or steer a terminal."""
+        """The line is all ASCII, so that nothing in a value can end it or steer a terminal."""
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         known = {"time": now} | {key: value for key, value in values.items() if value is not None}
         if self._form == "json":
@@ -158,7 +158,10 @@ class _NoticeHandler(logging.Handler):
 
 
 def launch_environment(form: str) -> dict[str, str]:
-    """For Triton and the routes of one server. No other caller can guess the prefix, and hide."""
+    """The variables that one server's Triton and routes share.
+
+    The id prefix is secret, so no other caller can use it to stay out of the log.
+    """
     return {FORM_VARIABLE: form, ROUTES_PREFIX_VARIABLE: secrets.token_hex(8)}
 
 

@@ -17,9 +17,9 @@ _CPU_CACHE_SHARE = 0.25
 _ROW_BYTES_PER_TOKEN = 32
 """What the worker's row table and its scans take, for each position of each row."""
 _UNBOUNDED_CONTEXT = 32_768
-"""For a model with no limit of its own, whose cache does not grow with the context either."""
+"""The context of a model that has no limit of its own, and whose cache does not grow with it."""
 _MOST_STATE_SHARE = 0.5
-"""Of the cache's memory, in a model that also has keys and values."""
+"""The most of the cache's memory that states take, in a model that also has keys and values."""
 _SAVED_STATES = 64
 
 _logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Capacity:
     """The most rows of logits that a step asks for."""
 
     def for_length(self, longest: int | None) -> "Capacity":
-        """For a model with this limit of its own."""
+        """The capacity for a model whose own limit is `longest`."""
         return replace(self, max_seq_len=min(longest or self.max_seq_len, self.max_seq_len))
 
 

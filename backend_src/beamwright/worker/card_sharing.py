@@ -46,7 +46,7 @@ class CardTurn:
         self._lock.close()
 
     def _divide(self) -> None:
-        """Before the weights load, since the engines still to come have weights too."""
+        """Runs before the weights load, since the engines still to come have weights too."""
         if self._read_claims():
             # An engine of this process may have ended without being collected yet.
             gc.collect()
@@ -66,7 +66,7 @@ class CardTurn:
         weakref.finalize(owner, _take_name(name).close)
 
     def _read_claims(self) -> list[tuple[int, int]]:
-        """Each one's size, and how many engines its owner shares the card among."""
+        """Each claim's size, and how many engines its owner shares the card among."""
         names = _SOCKETS.read_text(errors="replace") if _SOCKETS.exists() else ""
         found = re.findall(rf"@{self._name} claim (\d+) of (\d+) ", names)
         return [(int(size), int(count)) for size, count in found]

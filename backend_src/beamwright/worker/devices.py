@@ -36,16 +36,16 @@ def choose_device(name: str) -> torch.device:
     raise ConfigError(f"device is {name!r}, but on this machine must be one of {choices}.")
 
 
-def device_of_rank(name: str, local_rank: int, neighbours: int) -> torch.device:
+def device_of_rank(name: str, local_rank: int, local_size: int) -> torch.device:
     """A machine's ranks share its CPU, or take the named card and those after it."""
     if name == "cpu" or (name == "auto" and not _has_card()):
         return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
         return choose_device(name)
     first, count = int(match[1] or 0), torch.cuda.device_count()
-    if 0 < count < first + neighbours:
+    if 0 < count < first + local_size:
         raise ConfigError(
-            f"tensor_parallel_size puts {neighbours} ranks on this machine, from cuda:{first} on, "
+            f"tensor_parallel_size puts {local_size} ranks on this machine, from cuda:{first} on, "
             f"but its last GPU is cuda:{count - 1}."
         )
     return choose_device(f"cuda:{first + local_rank}")

@@ -19,7 +19,10 @@ Forward = Callable[[StepInputs, Tensor | None], Tensor]
 """A step, and the address of each token's adapter if any has one."""
 
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
-"""Past the last, launches are too small a part of a step to be worth a graph's memory."""
+"""Batch sizes that get a graph.
+
+Past the last, launches are too small a part of a step to be worth a graph's memory.
+"""
 
 
 class DecodeGraphs:

@@ -67,7 +67,7 @@ def unpack_context(
 
 
 def _clear_unwritten(layout: CacheLayout, by_table: Sequence[Tensor], length: int) -> None:
-    """It may hold what an earlier request left there."""
+    """Zeroes what the prompt did not write, which may hold an earlier request's keys and values."""
     for blocks, used in zip(by_table, layout.used, strict=True):
         blocks[:, used:] = 0
     for layer, table, offset in layout.attention if length % BLOCK_SIZE else ():

@@ -40,7 +40,7 @@ class Layout:
         self.key, self.num_draws = layout_key(plan), int(plan.num_draws.sum())
         picks = plan.count_places()
         self.entries = np.arange(len(picks)).repeat(picks)
-        """By place, like the next ones."""
+        """Each place's entry. This array and the next ones have one value for each place."""
         offsets = np.arange(len(self.entries)) - (picks.cumsum() - picks)[self.entries]
         self.spans = (plan.counts[: len(picks)] - picks + 1)[self.entries] + offsets
         """Its context's length, from its entry's start."""
@@ -72,7 +72,7 @@ class Layout:
             for at, place in enumerate(ranking.first_places.tolist()):
                 self.searches[int(rows[place])] = index, at, place
             if ranking.worker_forks:
-                members = [table.fellows[row] for row in rows[ranking.first_places]]
+                members = [table.rows_by_first[row] for row in rows[ranking.first_places]]
                 start = min(len(by_place[place].prompt) for place in ranking.first_places)
                 traces = by_place[ranking.first_places[0]].traces_ancestors
                 self.forking.append((index, ranking, table.upload(members), start, traces))

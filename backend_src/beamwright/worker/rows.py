@@ -36,7 +36,7 @@ class RowTable:
         self._ancestry_starts = torch.zeros_like(self.lengths)
         self.settings: dict[int, RowSettings] = {}
         self.source_blocks: dict[int, np.ndarray] = {}
-        self.fellows: dict[int, np.ndarray] = {}
+        self.rows_by_first: dict[int, np.ndarray] = {}
         """All of a request's rows, by its first."""
         self.seeds, self.adapter_ids, self.most_drafts = np.zeros((3, size), np.int64)
         self.ring_sizes, self.leaders = np.zeros((2, size), np.int64)
@@ -70,7 +70,7 @@ class RowTable:
         if settings.traces_ancestors:
             self.ancestors[rows] = rows[:, None]
             self._ancestry_starts.index_fill_(0, rows, start - start % BLOCK_SIZE)
-        self.fellows[int(join.rows[0])], self.leaders[join.rows] = join.rows, join.rows[0]
+        self.rows_by_first[int(join.rows[0])], self.leaders[join.rows] = join.rows, join.rows[0]
         self.settings.update(dict.fromkeys(join.rows.tolist(), settings))
         if settings.source:
             self.source_blocks.update(dict.fromkeys(join.rows.tolist(), join.source_blocks))

@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 def step_of(spans: Sequence[Span], device: torch.device) -> StepInputs:
-    """It wants every token's logits."""
+    """A step over these spans that asks for every token's logits."""
     counts, starts = np.array([(len(span.token_ids), span.start) for span in spans]).T
     state_slots, writes = np.array([span[3:] for span in spans]).T
     edges, owners = np.append(0, counts.cumsum()), np.arange(len(spans)).repeat(counts)

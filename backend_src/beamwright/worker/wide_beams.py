@@ -17,7 +17,7 @@ from beamwright.worker.rows import RowTable
 
 
 class WideBeams:
-    """For every step with the same entries."""
+    """The wide searches of a step. It is reused while steps have the same entries."""
 
     def __init__(self, table: RowTable, rows: np.ndarray, runs: Sequence[range]) -> None:
         self._table, readers, shared = table, np.ones_like(rows), np.zeros_like(rows)

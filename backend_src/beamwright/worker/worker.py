@@ -24,7 +24,7 @@ from beamwright.worker.startup.user_processors import load_user_processors
 
 
 class Fork(NamedTuple):
-    """As `RowTable.fork` takes them."""
+    """The arguments of `RowTable.fork`."""
 
     rows: Tensor
     children: Children
@@ -244,7 +244,7 @@ class Worker:
         ]
 
     def _fork_as_told(self, row: int, chosen: Children, length: int) -> None:
-        table, rows = self.table, self.table.fellows[row]
+        table, rows = self.table, self.table.rows_by_first[row]
         padded = np.full((3, 1, len(rows)), [[[0]], [[0]], [[-np.inf]]])
         padded[:, 0, : len(chosen.parents)] = chosen[:3]
         children = Children(*map(table.upload, padded, (np.int64, np.int64, np.float64)))

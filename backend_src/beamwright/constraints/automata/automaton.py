@@ -21,7 +21,7 @@ _BYTES_OF_EXPRESSION = 250
 
 
 class Automaton:
-    """It raises `TooComplexError` once the time of `within` is up, or at `MAX_BYTES`."""
+    """Raises `TooComplexError` when it passes the time limit of `within`, or `MAX_BYTES`."""
 
     trie: TokenTrie
     """The vocabulary, which each process sets. It is left out of a pickle."""
@@ -32,7 +32,7 @@ class Automaton:
         self._nodes = [NOTHING]
         self._states = {NOTHING: DEAD}
         self._table = np.full((1, 256), DEAD, np.int32)
-        self._stand_ins: dict[State, State] = {}
+        self._representatives: dict[State, State] = {}
         self._masks: dict[State, np.ndarray] = {}
         self._mask_bytes = 0
         self.start = self._state_of(root)
@@ -47,7 +47,10 @@ class Automaton:
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """Of processor time. The garbage collector waits: one full pass could use it all up."""
+        """Limits the block's processor time.
+
+        Garbage collection is paused, since one full pass could use up that time.
+        """
         collects = gc.isenabled()
         gc.disable()
         self.expressions.deadline = time.thread_time() + seconds
@@ -79,7 +82,7 @@ class Automaton:
         return state
 
     def mask(self, state: State) -> np.ndarray:
-        state = self.stand_in(state)
+        state = self.representative(state)
         if state not in self._masks:
             if len(self._masks) == _MOST_CACHED_MASKS:
                 del self._masks[next(iter(self._masks))]
@@ -87,12 +90,14 @@ class Automaton:
             self._mask_bytes = self._masks[state].nbytes
         return self._masks[state]
 
-    def stand_in(self, state: State) -> State:
-        """One state for all that differ only in limits which no token could reach."""
-        if state not in self._stand_ins:
+    def representative(self, state: State) -> State:
+        """One state that stands for all those which differ only in counts that no token
+        could reach.
+        """
+        if state not in self._representatives:
             node = self.expressions.within_reach(self._nodes[state], len(self.trie.levels))
-            self._stand_ins[state] = self._state_of(node)
-        return self._stand_ins[state]
+            self._representatives[state] = self._state_of(node)
+        return self._representatives[state]
 
     def successors(self, state: State) -> np.ndarray:
         """The state after each token."""

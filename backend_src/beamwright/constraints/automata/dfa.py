@@ -21,7 +21,7 @@ class TooManyStatesError(ValueError):
 
 
 class Dfa(NamedTuple):
-    """It starts at state 0."""
+    """State 0 is the start."""
 
     edges: list[list[tuple[Symbols, int]]]
     finals: frozenset[int]

@@ -121,7 +121,7 @@ class _Reader:
     def _from_left_corners(
         self, goal: Node, recursive: set[Node], productions: dict[Node, list[list[Node]]]
     ) -> Node:
-        """The left-corner transform: a start that is no recursion, then the ways up to `goal`."""
+        """Removes left recursion from `goal` by the left-corner transform."""
         build, starts = self._build, []
         after, ways_up, reached = {goal: build.rule()}, {goal: [EMPTY]}, [goal]
         for rule in reached:

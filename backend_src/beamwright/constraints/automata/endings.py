@@ -23,7 +23,7 @@ _BYTES_BY_PREFERENCE = np.array(list(dict.fromkeys([*_FILLERS, *range(256)])))
 class _Ending(NamedTuple):
     tokens: float
     start: bytes = b""
-    """As much of it as one token could cover."""
+    """The ending's first bytes, as many as one token could cover."""
     after_one_byte: State = DEAD
 
 
@@ -50,7 +50,7 @@ class Endings:
 
     def all_fit(self, state: State, tokens_left: int) -> bool:
         """Whether every legal token leaves room for an ending."""
-        state = self._automaton.stand_in(state)
+        state = self._automaton.representative(state)
         if state not in self._longest:
             successors = self._automaton.successors(state)
             self._longest[state] = self._needs(successors)[1:].max(initial=-1)
@@ -60,7 +60,7 @@ class Endings:
         """The legal tokens that leave room for an ending."""
         if self.all_fit(state, tokens_left):
             return self._automaton.mask(state)
-        key = (self._automaton.stand_in(state), tokens_left)
+        key = (self._automaton.representative(state), tokens_left)
         if key not in self._masks:
             if len(self._masks) == _MOST_CACHED_MASKS:
                 del self._masks[next(iter(self._masks))]
@@ -71,7 +71,7 @@ class Endings:
         return self._masks[key]
 
     def _needs(self, successors: np.ndarray) -> np.ndarray:
-        """By state. -1 for those that are not among the successors."""
+        """The tokens needed to finish from each state, or -1 for a state that is no successor."""
         counts = np.bincount(successors)
         needs = np.full(len(counts), -1.0)
         for state in np.flatnonzero(counts).tolist():

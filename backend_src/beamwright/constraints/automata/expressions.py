@@ -16,7 +16,7 @@ from beamwright.constraints.automata.symbols import Symbols, partition
 Node = int
 Text = bytes | tuple[int, ...]
 NOTHING, EMPTY = 0, 1
-"""They match no text, and only the empty text."""
+"""`NOTHING` matches no text, and `EMPTY` only the empty text."""
 
 _EMPTY, _SYMBOLS, _LITERAL, _PAIR, _CHOICE, _REPEAT, _RULE, _DFA, _ANCHOR = range(9)
 _DEEPEST_MERGE = 32
@@ -37,9 +37,9 @@ class Expressions:
         self._dfas: list[CountedDfa] = []
         self._unions: dict[frozenset[Node], Node] = {}
         self.lengths: list[float] = [math.inf, 0]
-        """Of each expression's shortest text. With rules, they hold only after `measure`."""
+        """The length of each expression's shortest text. With rules, valid only after `measure`."""
         self.deadline = math.inf
-        """In the thread's processor time."""
+        """The value of `time.thread_time()` at which work stops."""
 
     def __len__(self) -> int:
         return len(self._nodes) + len(self._unions)
@@ -146,7 +146,10 @@ class Expressions:
             raise TooComplexError
 
     def _first_steps(self, state: Node, anchors: str) -> Iterator[tuple[Symbols, Node]]:
-        """Each set that may come first, with what then follows. No symbols stand for the end."""
+        """Each set of symbols that may come first, with the expression that then follows.
+
+        An empty set means that the text may end.
+        """
         nodes, lengths, pair = self._nodes, self.lengths, self._pair
         todo, seen = [(state, EMPTY)], set[tuple[Node, Node]]()
         while todo:

@@ -20,7 +20,7 @@ class TokenTrie:
         self.levels: list[Level] = []
         self.size = 1
         self.node_of_token = np.zeros(-(-len(pieces) // 32) * 32, np.intp)
-        """As wide as a mask. Node 0 stands for every token that has no text."""
+        """Padded to a mask's width. Node 0 stands for every token that has no text."""
         data = np.frombuffer(b"".join(pieces), np.uint8)
         lengths = np.fromiter(map(len, pieces), np.intp)
         starts = np.cumsum(lengths) - lengths

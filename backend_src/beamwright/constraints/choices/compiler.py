@@ -88,9 +88,9 @@ def _refusal(cause: str) -> InvalidRequestError:
 
 def _excluding(choices: Choices, indices: np.ndarray) -> Choices:
     count = len(choices.trie)
-    for index in indices[(indices < 0) | (indices >= count)][:1].tolist():
+    if len(outside := indices[(indices < 0) | (indices >= count)]):
         allowed = f"from 0 to {count - 1}, the last item's index"
-        raise InvalidRequestError.for_field("An entry of exclude_choices", index, allowed)
+        raise InvalidRequestError.for_field("An entry of exclude_choices", int(outside[0]), allowed)
     if not (left := choices.without(indices)).flags_of(ROOT):
         raise InvalidRequestError("exclude_choices leaves no item to return.")
     return left

@@ -112,7 +112,9 @@ class ItemReader:
             lengths = is_token.sum(1, dtype=np.int32)
             is_misplaced = is_token != (np.arange(rows.shape[1]) < lengths[:, None])
             is_wrong = (is_misplaced | (rows < -1) | (rows >= self._vocab_size)).any(1)
-            for row in (is_wrong | (lengths == 0) | (lengths > MAX_ITEM_TOKENS)).nonzero()[0][:1]:
+            is_wrong |= (lengths == 0) | (lengths > MAX_ITEM_TOKENS)
+            if is_wrong.any():
+                row = is_wrong.argmax()
                 fault = self._fault_in_ids(rows[row, is_token[row]].tolist())
                 raise ValueError(f"row {first + row} {fault or 'has -1 where a token should be'}")
             yield Items(rows[is_token].astype(np.int32), lengths)

@@ -39,7 +39,7 @@ class Trie:
         self.depth = len(levels) - 1
         del levels, fanouts
         self.node_items = np.full(len(self.tokens), -1, np.int32)
-        """Of equal items, the first."""
+        """The item that ends at each node, or -1. Among duplicates it is the first."""
         indices = np.arange(len(self.item_nodes), dtype=np.int32)
         self.node_items[self.item_nodes[::-1]] = indices[::-1]
         self.flags = (self.node_items >= 0).astype(np.uint8)
@@ -104,7 +104,7 @@ def _build_levels(items: Items, item_nodes: np.ndarray) -> tuple[list[np.ndarray
 
 
 def _largest_sums(fanouts: np.ndarray) -> np.ndarray:
-    """Of the 1, 2, 3 and so on largest, and at last of all."""
+    """The sums of the 1, 2, 3 and so on largest fan-outs, followed by the sum of all."""
     counts = np.bincount(fanouts).clip(max=_WIDEST_BOUNDED)
     largest = np.arange(len(counts)).repeat(counts)[::-1][:_WIDEST_BOUNDED]
     return np.append(largest.cumsum(), fanouts.sum())
@@ -116,7 +116,7 @@ class Choices:
 
     trie: Trie
     version: str | None = None
-    """Of a catalogue."""
+    """The catalogue's version. None for a `choice` guide."""
     changed_nodes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     """Sorted. These have `changed_flags` in place of the trie's."""
     changed_flags: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))

@@ -66,7 +66,7 @@ def convert(guide_type: str, guide: str, after_space: bool = False) -> Grammar:
 
 
 def _relaxed(part: Any) -> Any:
-    """With any object in place of each schema that cannot be enforced, and is not `strict`."""
+    """Puts "any object" in place of each schema that is not `strict` and cannot be enforced."""
     match part:
         case {"json_schema": _, "strict": False}:
             try:

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Grammar:
-    """One language for xgrammar and as an automaton, or for the one of them that can hold it."""
+    """A guide as xgrammar's EBNF and as an automaton. A form that cannot express it is None."""
 
     ebnf: str | None
     automaton: Automaton | None
     endings: Endings | None = None
     shortest_answer: float = math.inf
-    """In tokens. Only JSON has this and `endings`."""
+    """The tokens in the shortest answer. Only JSON guides have this and `endings`."""
     compiled: "CompiledGrammar | None" = None
     is_slow_in_xgrammar: bool = False
 

@@ -9,8 +9,8 @@ MAX_WAITING_GUIDES = 1024
 """Different guides that are compiling, or waiting to."""
 MAX_CACHE_BYTES = 256 * 2**20
 MAX_MASK_SECONDS = 0.3
-"""For all of one request's masks in one step, which the whole batch waits for."""
+"""Time for all of one request's masks in one step. The whole batch waits for them."""
 HANDOVER_SECONDS = 0.025
-"""When xgrammar takes longer for those, the automaton takes over."""
+"""When xgrammar needs longer than this for a step's masks, the automaton takes over."""
 MAX_WHITESPACE = 2
 """Characters between two parts of a JSON value."""

@@ -120,7 +120,10 @@ def _allows_text(grammar: Grammar, compiler: xgrammar.GrammarCompiler) -> bool:
 
 
 def _is_slow(matcher: xgrammar.GrammarMatcher, mask: np.ndarray, vocab_size: int) -> bool:
-    """Most ambiguous grammars show it within a few tokens. Found here, that costs no step."""
+    """Writes a few random tokens and times the masks.
+
+    Most ambiguous grammars are slow that early, and finding out here delays no batch.
+    """
     rng = random.Random(0)
 
     def step() -> None:

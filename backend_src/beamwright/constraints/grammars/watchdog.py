@@ -18,7 +18,7 @@ class Task(NamedTuple):
     run: Callable[[], None]
     owner: Hashable
     seconds: float
-    """Of processor time, for all the owner's tasks together."""
+    """The processor time allowed for all the owner's tasks together."""
 
 
 class _Round:
@@ -47,7 +47,7 @@ class _Round:
 
 
 class Watchdog:
-    """For one caller at a time. Its thread starts with the first task."""
+    """Runs tasks under time limits, for one caller at a time. Its thread starts on first use."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None

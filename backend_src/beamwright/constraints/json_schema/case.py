@@ -1,4 +1,7 @@
-"""One way to meet a schema with a value of one type, and the ways to fail it."""
+"""A case is a conjunction of constraints on a value of one type.
+
+A schema becomes a list of cases, of which a value must meet one: its disjunctive normal form.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +20,7 @@ class Bound(NamedTuple):
     is_exclusive: bool
 
 
-class Items(NamedTuple):
+class ItemRange(NamedTuple):
     """The items from `start` on, and before `stop`, meet the term."""
 
     start: int
@@ -70,7 +73,7 @@ class Case:
     patterns: tuple[str, ...] = _all()
     unlike_patterns: tuple[str, ...] = _all()
 
-    items: tuple[Items, ...] = _all()
+    items: tuple[ItemRange, ...] = _all()
     contains: tuple[Contains, ...] = _all()
     is_unique: bool = _joined(or_, False)
 
@@ -122,9 +125,9 @@ class Case:
             if stop == math.inf:
                 yield Case(contains=(Contains(start, negated(term), 1),))
             else:
-                yield Case(fewest=start + 1, items=(Items(start, stop, negated(term)),))
+                yield Case(fewest=start + 1, items=(ItemRange(start, stop, negated(term)),))
         for start, term, _ in self.contains:
-            yield Case(items=(Items(start, math.inf, negated(term)),))
+            yield Case(items=(ItemRange(start, math.inf, negated(term)),))
         yield from (Case(properties=((name, NEVER),)) for name in self.required)
         for name, term in self.properties:
             yield Case(required=(name,), properties=((name, negated(term)),))

@@ -45,7 +45,7 @@ def _uuid(version: str, variant: str) -> str:
 
 
 def _uri(may_be_relative: bool, letters: str = "") -> str:
-    """As RFC 3986 has it."""
+    """The pattern of a URI, after RFC 3986."""
 
     def one(more: str) -> str:
         return f"([a-zA-Z0-9{letters}._~!$&'()*+,;={more}-]|{_PERCENT})"

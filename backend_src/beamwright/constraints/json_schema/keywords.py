@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from beamwright.constraints.json_schema.case import Bound, Case, Contains, Items, Keyed
+from beamwright.constraints.json_schema.case import Bound, Case, Contains, ItemRange, Keyed
 from beamwright.constraints.json_schema.document import (
     NEVER,
     Document,
@@ -37,7 +37,7 @@ _TYPE_OF_CLASS = {
 }
 
 
-class Keywords:
+class SchemaKeywords:
     def __init__(self, document: Document, number: int) -> None:
         self._document = document
         self._number = number
@@ -53,7 +53,10 @@ class Keywords:
         return self._document.derived(self._number, schema)
 
     def own_case(self, type_name: str) -> Case | None:
-        """Of the keywords that need no reasoning about alternatives. None for a wrong type."""
+        """The case that the plain keywords make, without `anyOf` and the like.
+
+        None if the schema rules out this type.
+        """
         schema = self.schema
         declared = schema.get("type", type_name)
         types = [declared] if isinstance(declared, str) else declared
@@ -98,7 +101,7 @@ class Keywords:
             rest = Case()
         else:
             start = max((items.start + 1 for items in case.items), default=0)
-            rest = Case(items=(Items(start, math.inf, term),))
+            rest = Case(items=(ItemRange(start, math.inf, term),))
         # A branch that this case does not take may pass too, and evaluate more.
         has_branches = self.schema.keys() & {"$ref", "allOf", "anyOf", "if", "contains"}
         return case & replace(rest, cannot_negate=(keyword,) if has_branches else ())
@@ -134,9 +137,9 @@ class Keywords:
         schema = self.schema
         is_older = isinstance(schema.get("items"), list)
         first, rest = ("items", "additionalItems") if is_older else ("prefixItems", "items")
-        items = [Items(index, index + 1, term) for index, term in enumerate(self.parts(first))]
+        items = [ItemRange(index, index + 1, term) for index, term in enumerate(self.parts(first))]
         if rest in schema:
-            items.append(Items(len(items), math.inf, self.part(rest)))
+            items.append(ItemRange(len(items), math.inf, self.part(rest)))
         case = Case(items=tuple(items), is_unique=schema.get("uniqueItems", False))
         if "contains" in schema:
             if "maxContains" in schema:
@@ -175,7 +178,7 @@ class Keywords:
         return Case(every_key=(Keyed(key, value),), invited_keys=(key,))
 
     def _exact_array(self, value: list[Any]) -> Case:
-        items = (Items(n, n + 1, self.derived({"const": item})) for n, item in enumerate(value))
+        items = (ItemRange(n, n + 1, self.derived({"const": item})) for n, item in enumerate(value))
         return Case(items=tuple(items), fewest=len(value), most=len(value))
 
     def _exact_object(self, value: dict[str, Any]) -> Case:

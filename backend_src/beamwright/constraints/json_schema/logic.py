@@ -15,7 +15,7 @@ from beamwright.constraints.json_schema.document import (
     Term,
     both,
 )
-from beamwright.constraints.json_schema.keywords import Keywords
+from beamwright.constraints.json_schema.keywords import SchemaKeywords
 from beamwright.constraints.json_schema.numbers import admits_number
 
 MAX_CASES = 512
@@ -40,7 +40,7 @@ class Logic:
             raise LocatedError(self._document.place(term), error) from None
 
     def _settled_cases(self, term: Term, type_name: str) -> list[Case]:
-        """With nothing left in `none_of`."""
+        """The term's cases, with every negation in `none_of` resolved."""
         settled: list[Case] = []
         with self.located(term):
             for case in self._open_cases(term, type_name):
@@ -59,20 +59,22 @@ class Logic:
 
     def _read_schema(self, number: int, type_name: str) -> list[Case]:
         with self.located((number,)):
-            keywords = Keywords(self._document, number)
+            keywords = SchemaKeywords(self._document, number)
             if number in self._entered:
                 raise ValueError("$ref only leads back to itself")
             if type_name == "null" and keywords.schema.get("nullable"):
                 return [Case(is_meant=True)]
             self._entered.add(number)
             cases = [Case()]
-            for options in self._demands(number, keywords, type_name):
+            for options in self._conjuncts(number, keywords, type_name):
                 if not (cases := self._product(cases, options)):
                     break
             self._entered.remove(number)
             return [keywords.with_unevaluated(case, type_name) for case in cases]
 
-    def _demands(self, number: int, keywords: Keywords, type_name: str) -> Iterator[list[Case]]:
+    def _conjuncts(
+        self, number: int, keywords: SchemaKeywords, type_name: str
+    ) -> Iterator[list[Case]]:
         """A value must meet one case of each. Their order is that of the properties."""
 
         def cases(*terms: Term) -> list[Case]:
@@ -115,27 +117,29 @@ class Logic:
     def _settle(self, case: Case, type_name: str) -> list[Case]:
         cases = [replace(case, none_of=())]
         for term in case.none_of:
-            for rival in self._open_cases(term, type_name):
-                cases = _bounded(new for old in cases for new in self._minus(old, rival, type_name))
+            for excluded in self._open_cases(term, type_name):
+                cases = _bounded(
+                    new for old in cases for new in self._minus(old, excluded, type_name)
+                )
         return cases
 
-    def _minus(self, case: Case, rival: Case, type_name: str) -> list[Case]:
-        if case.values is not None and rival.values is not None:
-            if set(case.values).isdisjoint(rival.values):
+    def _minus(self, case: Case, excluded: Case, type_name: str) -> list[Case]:
+        if case.values is not None and excluded.values is not None:
+            if set(case.values).isdisjoint(excluded.values):
                 return [case]
-        elif self._are_at_odds(case, rival):
+        elif self._are_disjoint(case, excluded):
             return [case]
         is_closed = case.lists_properties and not self._may_have_other_keys(case)
         written = {*case.listed, *case.required}
-        for name in rival.required:
+        for name in excluded.required:
             if is_closed and name not in written:
                 return [case & Case(properties=((name, NEVER),))]
         ways = [
             way
-            for way in rival.opposites()
+            for way in excluded.opposites()
             if not (is_closed and way.required and way.required[0] not in written)
         ]
-        for term in rival.none_of:
+        for term in excluded.none_of:
             # Properties that are listed under a negation do not close the object.
             ways += [replace(way, lists_properties=False) for way in self.cases(term, type_name)]
         return self._product([case], ways)
@@ -146,16 +150,16 @@ class Logic:
     def _product(self, cases: list[Case], options: list[Case]) -> list[Case]:
         joined = (case & option for case in cases for option in options)
         if len(cases) == len(options) == 1:
-            return [case for case in joined if not _has_no_room(case)]
+            return [case for case in joined if not _is_plainly_empty(case)]
         possible = (case for case in joined if not self._is_contradictory(case))
         return list(possible) if len(cases) == 1 else _bounded(possible)
 
-    def _are_at_odds(self, case: Case, rival: Case) -> bool:
-        return self._is_contradictory(case & rival)
+    def _are_disjoint(self, case: Case, excluded: Case) -> bool:
+        return self._is_contradictory(case & excluded)
 
     def _is_contradictory(self, case: Case) -> bool:
         """True only if no value meets it, in whatever form. False proves nothing."""
-        if _has_no_room(case):
+        if _is_plainly_empty(case):
             return True
         if self._entered:  # A property's schema may be one that is still being read.
             return any(term == NEVER and name in case.required for name, term in case.properties)
@@ -180,7 +184,7 @@ class Logic:
         return self._impossible[term]
 
 
-def _has_no_room(case: Case) -> bool:
+def _is_plainly_empty(case: Case) -> bool:
     if case.values is not None:
         left = set(case.values).difference(case.other_than)
         is_ranged = case.lower or case.upper

@@ -40,7 +40,7 @@ class _MarkupWriter(JsonWriter):
         return self._build.literal(self._markup[name].encode())
 
     def _raw_string(self, shape: Shape, end_mark: str) -> Node | None:
-        """None unless the shape is one of strings."""
+        """The shape as unquoted text, or None if it is not a string."""
         if isinstance(shape, Scalars) and shape.type_name == "string":
             return self._shapes.strings.raw(shape.case, end_mark)
         if isinstance(shape, Values) and isinstance(shape.values[0], str):

@@ -19,7 +19,7 @@ _SMALLEST, _LARGEST = Decimal("5e-324"), Decimal(repr(sys.float_info.max))
 _INFINITY = Decimal("Infinity")
 
 _Range = tuple[Decimal, Decimal]
-"""With both its ends."""
+"""Both ends are included."""
 
 
 def admits_number(case: Case, value: Any) -> bool:
@@ -90,7 +90,7 @@ def _signed(
 
 
 def _scientific(build: Expressions, within: _Range) -> Node:
-    """With one digit before the point."""
+    """Numbers in scientific notation, with one digit before the point."""
     low, high = max(within[0], _SMALLEST), min(within[1], _LARGEST)
     if low > high:
         return NOTHING
@@ -150,7 +150,7 @@ class _Steps(NamedTuple):
         return math.lcm(self.wanted or 1, *self.unwanted)
 
     def allow(self, units: int | None) -> bool:
-        """None for a number that is no whole count of units."""
+        """Whether a number of so many units is allowed. `units` is None if it is no whole count."""
         if units is None:
             return not self.wanted
         return not units % (self.wanted or 1) and all(units % step for step in self.unwanted)
@@ -161,7 +161,7 @@ class _Comparison(NamedTuple):
 
     place: int = 0
     order: int = 0
-    """Of the first digit that differed."""
+    """-1 or 1 by the first digit that differed, and 0 while all are equal."""
 
     def after(self, character: str, bound: tuple[str, str], in_fraction: bool) -> "_Comparison":
         whole, fraction = bound
@@ -181,7 +181,7 @@ class _Comparison(NamedTuple):
         return last.order or -(last.place < len(bound[1]))
 
 
-class _Reading(NamedTuple):
+class _NumberState(NamedTuple):
     syntax: str = "start"
     low: _Comparison = _Comparison()
     high: _Comparison = _Comparison()
@@ -206,7 +206,7 @@ def _plain(build: Expressions, within: _Range, has_point: bool, steps: _Steps = 
     # A float would round a longer number to one that is another multiple.
     counts_digits = has_point and steps.is_needed
 
-    def moves(state: _Reading) -> Iterator[tuple[Symbols, _Reading]]:
+    def moves(state: _NumberState) -> Iterator[tuple[Symbols, _NumberState]]:
         in_fraction = state.syntax in ("point", "fraction")
         for character, syntax in _SYNTAX[state.syntax].items():
             units, decimals, digits = state.units, state.decimals, state.digits
@@ -223,9 +223,12 @@ def _plain(build: Expressions, within: _Range, has_point: bool, steps: _Steps = 
             if has_point or character != ".":
                 below = state.low.after(character, low, in_fraction)
                 above = state.high.after(character, high, in_fraction) if has_high else state.high
-                yield symbols_of(character), _Reading(syntax, below, above, units, decimals, digits)
+                yield (
+                    symbols_of(character),
+                    _NumberState(syntax, below, above, units, decimals, digits),
+                )
 
-    def is_final(state: _Reading) -> bool:
+    def is_final(state: _NumberState) -> bool:
         if state.syntax not in (("fraction",) if has_point else ("zero", "whole")):
             return False
         units = state.units and state.units * 10 ** max(steps.places - state.decimals, 0)
@@ -235,7 +238,7 @@ def _plain(build: Expressions, within: _Range, has_point: bool, steps: _Steps = 
             and steps.allow(units)
         )
 
-    return build.dfa(explore(_Reading(), moves, is_final), build.symbols)
+    return build.dfa(explore(_NumberState(), moves, is_final), build.symbols)
 
 
 def _digits_of(number: Decimal) -> tuple[str, str]:

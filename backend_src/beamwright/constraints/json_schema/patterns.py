@@ -16,8 +16,8 @@ import regex
 from beamwright.constraints.automata.expressions import Expressions, Node
 from beamwright.constraints.automata.symbols import EVERY_SYMBOL, Symbols, span, symbols_of
 
-Readings = tuple[Symbols, Symbols]
-"""In ECMAScript, and in Python."""
+ByDialect = tuple[Symbols, Symbols]
+"""The characters that match in ECMAScript, and those that match in Python."""
 
 _CLASS = r"\[(?:\\.|[^\]\\])*\]"
 _ESCAPE = (
@@ -107,7 +107,7 @@ class Pattern:
             index += 1
         return build.sequence(*parts)
 
-    def _characters(self, token: str) -> Readings:
+    def _characters(self, token: str) -> ByDialect:
         if token == ".":
             return _DOT
         if token in ("[", "\\", r"\b"):
@@ -124,7 +124,7 @@ class Pattern:
                 ecma, python = ecma | one, python | other
         return (~ecma, ~python) if is_negated else (ecma, python)
 
-    def _range(self, first: str, last: str) -> Readings:
+    def _range(self, first: str, last: str) -> ByDialect:
         if _IS_NAMED_SET(first):
             try:
                 ecma, python = _named_set(first[1].lower() + first[2:])
@@ -158,7 +158,7 @@ class Pattern:
 
 
 def _depths(tokens: list[str]) -> list[int]:
-    """After each token."""
+    """The depth of parentheses after each token."""
     depth = 0
     return [depth := depth + (token[0] == "(") - (token == ")") for token in tokens]
 
@@ -181,7 +181,7 @@ def _counts(token: str) -> tuple[int, float]:
 
 
 @cache
-def _named_set(name: str) -> Readings:
+def _named_set(name: str) -> ByDialect:
     every_character = np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32", "surrogatepass")
     runs = (re if name in _NAMED_SETS else regex).finditer(rf"\{name}+", every_character)
     found = sum(span(run.start(), run.end() - 1) for run in runs)

@@ -94,7 +94,7 @@ class Shapes:
         return bool(self.of(term)) or self._shapes[term] is None
 
     def finite_values(self, term: Term) -> list[Scalar]:
-        """For `uniqueItems`."""
+        """Every value that the term allows, which `uniqueItems` needs to know."""
         values: list[Scalar] = []
         for shape in self.of(term):
             if isinstance(shape, Values):
@@ -231,7 +231,10 @@ class Shapes:
         return Case(values=values), self.literals(values)
 
     def literals(self, values: Iterable[Scalar]) -> Node:
-        """As `json.dumps` writes them, and a whole float also as an integer."""
+        """A choice of the values as `json.dumps` writes them.
+
+        A whole float may also be an integer.
+        """
         values = list(values)
         values += [int(value) for value in values if isinstance(value, float) and not value % 1]
         texts = (json.dumps(value, ensure_ascii=False) for value in values)

@@ -40,7 +40,7 @@ class Strings:
         return self._build.sequence(quote, contents, quote)
 
     def raw(self, case: Case, end_mark: str) -> Node:
-        """With no quotes and no escapes, and so without the mark that ends it."""
+        """The case's strings without quotes or escapes. They may not contain `end_mark`."""
         unlike = (*case.unlike_patterns, "".join(f"\\u{ord(each):04x}" for each in end_mark))
         return self._contents(case.patterns, unlike, case.other_than, case.fewest, case.most, True)
 

@@ -22,7 +22,7 @@ _NARROWEST_RANGE = 1e-5
 """xgrammar writes six decimals."""
 _MOST_ITEMS = 100
 _MOST_MEMBERS = 100
-"""It compiles optional ones in quadratic time."""
+"""xgrammar's time to compile optional properties is quadratic."""
 
 
 class InexactError(ValueError):
@@ -31,7 +31,7 @@ class InexactError(ValueError):
 
 
 def exact_schema(shapes: Shapes) -> Schema | None:
-    """None unless xgrammar would allow just what the shapes do, and do so quickly."""
+    """The schema for xgrammar, or None unless it would enforce just these shapes, and quickly."""
     try:
         return _Writer(shapes, may_narrow=False).write()
     except InexactError:
@@ -153,7 +153,7 @@ class _Writer:
 
 
 def _is_spelt_alike(value: object) -> bool:
-    """By xgrammar and by `json.dumps`."""
+    """Whether xgrammar and `json.dumps` write the value in the same way."""
     if isinstance(value, str):
         return value.isprintable()
     return value is None or (isinstance(value, int) and abs(value) <= _LARGEST_BOUND)

@@ -47,7 +47,7 @@ class Guide:
     is_slow_as_automaton: bool = False
     is_too_slow: bool = False
     seconds_spent: float = 0.0
-    """By the automaton, on the latest masks."""
+    """Processor time that the automaton has spent on this step's masks."""
 
     @property
     def leaves_answer_free(self) -> bool:
@@ -75,7 +75,7 @@ class Guide:
 
     @property
     def mask_seconds(self) -> float:
-        """For the parser in use."""
+        """The time that the parser in use may spend on a step's masks."""
         if not self.has_two_parsers:
             return limits.MAX_MASK_SECONDS
         is_first_try = self.uses_xgrammar and not self.is_slow_as_automaton

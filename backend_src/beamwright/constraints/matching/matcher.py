@@ -136,7 +136,7 @@ class GuideMatcher:
         return count
 
     def _current_parser(self, grammar: Grammar) -> Parser:
-        """After a change of parser, the new one reads the answer so far."""
+        """The parser that the guide now uses. A new one first reads the answer so far."""
         guide = self.guide
         if self._parser and isinstance(self._parser, XgrammarParser) == guide.uses_xgrammar:
             return self._parser
@@ -250,7 +250,10 @@ class GuideMatcher:
         return fits
 
     def _advance(self, token: int) -> tuple[bytes, bytes] | None:
-        """None, with nothing changed, if the token is illegal."""
+        """Returns what the token adds to the reasoning and the answer.
+
+        An illegal token returns None and changes nothing.
+        """
         state, tokens = self._state, self.guide.tokens
         if not 0 <= token < len(tokens.pieces):
             return None

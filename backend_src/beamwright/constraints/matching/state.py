@@ -8,7 +8,7 @@ from beamwright.text.trigger import Spelling
 
 class Reasoning(NamedTuple):
     free_tokens: int
-    """At 0, the trigger is forced."""
+    """How many more tokens the model may choose. At 0, the trigger is forced."""
     held: Spelling = Spelling()
 
 
@@ -17,7 +17,7 @@ class Opening(NamedTuple):
 
     seen: bytes = b""
     held: bytes = b""
-    """Its text, should it turn out to be an answer."""
+    """The text kept back, in case it turns out to be the answer's start."""
     may_be_answer: bool = True
 
 

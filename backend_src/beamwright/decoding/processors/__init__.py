@@ -21,7 +21,7 @@ PROCESSORS = (
 
 
 def processors_for(places: Places) -> list[Processor]:
-    """Only those that some place uses."""
+    """The processors that at least one place uses."""
     found = []
     by_kind = zip(*(each.controls for each in places.settings), strict=True)
     for kind, prepared in zip(PROCESSORS, by_kind, strict=True):

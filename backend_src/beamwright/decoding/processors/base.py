@@ -20,10 +20,10 @@ class Processor(Protocol):
         """Once a request, on its caller's thread: plain values, or None if it has no use for it."""
 
     def __init__(self, places: Places, users: list[int], prepared: list[Any]) -> None:
-        """When the batch changes. `users` are the places that prepared something."""
+        """Called when the batch changes. `users` are the places that prepared something."""
 
     def apply(self, scores: Tensor, contexts: Contexts) -> None:
-        """Each step, in place, and without waiting for the device."""
+        """Called each step. Edits the scores in place, and must not wait for the device."""
 
 
 def ban(scores: Tensor, places: Tensor, tokens: Tensor, is_banned: Tensor) -> None:

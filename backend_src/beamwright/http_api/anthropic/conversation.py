@@ -28,7 +28,7 @@ def conversation_of(body: schemas.MessagesBody) -> chat.Conversation:
 
 
 def _messages(message: schemas.Message) -> Iterator[chat.Message]:
-    """Each result is a message of its own."""
+    """Each tool result becomes a message of its own."""
     calls, thoughts, has_results = [], [], False
     for block in message.content:
         owner = {"tool_result": "user", "tool_use": "assistant", "thinking": "assistant"}

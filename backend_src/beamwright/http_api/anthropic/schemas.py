@@ -16,7 +16,7 @@ from beamwright.http_api.bodies import (
 
 
 class Block(Schema):
-    bookkeeping = ("cache_control", "caller", "citations", "parsed_output", "signature")
+    inert_keys = ("cache_control", "caller", "citations", "parsed_output", "signature")
 
 
 class TextBlock(Block):
@@ -74,7 +74,7 @@ class Message(Schema):
 
 
 class Tool(Schema):
-    bookkeeping = ("cache_control", "eager_input_streaming")
+    inert_keys = ("cache_control", "eager_input_streaming")
     type: Literal["custom"] = "custom"
     name: FunctionName
     description: str | None = None
@@ -88,7 +88,7 @@ class AnyToolChoice(Schema):
 
 
 class NamedToolChoice(Schema):
-    bookkeeping = ("disable_parallel_tool_use",)  # It is one call anyway.
+    inert_keys = ("disable_parallel_tool_use",)  # It is one call anyway.
     type: Literal["tool"]
     name: str
 
@@ -121,7 +121,7 @@ class ContextManagement(Schema):
 
 
 class MessagesBody(GeneratingBody):
-    bookkeeping = ("cache_control", "inference_geo", "metadata", "service_tier")
+    inert_keys = ("cache_control", "inference_geo", "metadata", "service_tier")
     messages: Annotated[list[Message], FEW_MESSAGES, Field(min_length=1)]
     system: Annotated[list[TextBlock], FEW_MESSAGES, text_as_parts("text")] = []
     stop_sequences: Annotated[list[str], FEW_MESSAGES] = []

@@ -31,7 +31,7 @@ _ERROR_TYPES = {
 class MessageWriter:
     def __init__(self, plan: ChatPlan) -> None:
         self.plan = plan
-        self._reader = ReplyReader(plan.reading)
+        self._reader = ReplyReader(plan.layout)
         self._envelope = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",

@@ -51,7 +51,8 @@ def parse_form(parts: FormData) -> AudioForm:
         if isinstance(value, str):
             texts.setdefault(key.removesuffix("[]"), []).append(value)
     known = *_OWN_NAMES, *FIELDS_BY_SPELLING
-    for name in sorted(key[:64] for key in texts.keys() - known):
+    if unknown := texts.keys() - known:
+        name = min(unknown)[:64]
         near = nearest_field(name, known, 0.7)
         hint = f" Did you mean {near}?" if near and name != "n" else ""
         raise ApiError(400, f"{name} is not supported.{hint}", param=name)
@@ -67,8 +68,8 @@ def parse_form(parts: FormData) -> AudioForm:
     )
     if form.response_format not in FORMATS:
         raise _refusal("response_format", form.response_format, f"one of {', '.join(FORMATS)}")
-    for unit in set(units) - {"segment"}:
-        raise _refusal("timestamp_granularities", unit, "segment")
+    if finer := set(units) - {"segment"}:
+        raise _refusal("timestamp_granularities", min(finer), "segment")
     is_timed = form.response_format in TIMED_FORMATS
     if units and not is_timed:
         allowed = "verbose_json with timestamp_granularities"

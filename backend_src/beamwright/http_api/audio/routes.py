@@ -14,9 +14,15 @@ from beamwright.http_api import limits
 from beamwright.http_api.audio.form import AudioForm, parse_form, read_parts
 from beamwright.http_api.audio.formats import TIMED_FORMATS, finish_reason, render
 from beamwright.http_api.errors import ApiError
-from beamwright.http_api.generation.response import WhileConnected, data_event, send_events
+from beamwright.http_api.generation.keywords import Keywords
+from beamwright.http_api.generation.response import (
+    DONE_EVENT,
+    WhileConnected,
+    data_event,
+    send_events,
+)
 from beamwright.http_api.generation.tallies import tallied_results
-from beamwright.http_api.logged_requests import Outcome
+from beamwright.http_api.logged_requests import LogEntry
 from beamwright.http_api.routing import body_chunks, current_model
 from beamwright.http_api.served_model import ServedModel
 from beamwright.media.audio import read_audio
@@ -62,7 +68,7 @@ async def _reply(request: Request, task: str) -> Response:
         language = "english" if task == "translate" else spoken
         return render(result, form.response_format, details | {"language": language})
 
-    texts = _run(job, backend.client, model.entry_point, Outcome.of(request.scope))
+    texts = _run(job, backend.client, model.entry_point, LogEntry.of(request.scope))
     return _TranscribedResponse(job, texts, finish)
 
 
@@ -82,7 +88,7 @@ class _TranscribedResponse(WhileConnected):
                 if job.is_streamed:
                     # Until the first text, an error can still have its own HTTP status.
                     first = await anext(texts, "")
-                    await send_events(_events(job, first, texts, Outcome.of(scope)), send)
+                    await send_events(_events(job, first, texts, LogEntry.of(scope)), send)
                     return
                 async for _ in texts:
                     pass
@@ -91,12 +97,10 @@ class _TranscribedResponse(WhileConnected):
 
 def _with_defaults(form: AudioForm, model: ServedModel) -> dict[str, Any]:
     """OpenAI's, where any temperature above 0 samples."""
-    fields = {"length_penalty": 1, "include_stop_words": False, **form.fields}
+    fields = Keywords({"length_penalty": 1, "include_stop_words": False, **form.fields})
     if fields.get("temperature"):
         fields.setdefault("top_p", 1)
-    adapter = model.adapter_for(form.model)
-    if adapter and fields.setdefault("lora_name", adapter) != adapter:
-        raise InvalidRequestError("model and lora_name name different adapters.")
+    fields.set_from("model", lora_name=model.adapter_for(form.model))
     return fields
 
 
@@ -129,25 +133,25 @@ def _counted(job: TranscriptionJob) -> Iterator[None]:
 
 
 async def _run(
-    job: TranscriptionJob, client: AsyncClient, core: str, outcome: Outcome
+    job: TranscriptionJob, client: AsyncClient, core: str, log_entry: LogEntry
 ) -> AsyncGenerator[str, None]:
     """Yields the text as it becomes final."""
-    outcome.tally.audio_seconds = job.duration
+    log_entry.tally.audio_seconds = job.duration
     async for call in iterate_in_threadpool(job.calls()):
         arguments = {"model": core, EXACT_FEATURES: call.features, **call.fields}
         stream = call.stream and await client.can_stream(core)
-        results = tallied_results(client, call.token_ids, arguments, outcome, stream=stream)
+        results = tallied_results(client, call.token_ids, arguments, log_entry, stream=stream)
         async with aclosing(results):
             async for result in results:
                 if text := job.take(result):
                     yield text
-    outcome.tally.finish_reasons = [job.result().finish_reason]
+    log_entry.tally.finish_reasons = [job.result().finish_reason]
     if job.result().finish_reason == "cancelled":
-        raise ApiError(503, "The server is shutting down, and cut this request short.")
+        raise ApiError.cut_short()
 
 
 async def _events(
-    job: TranscriptionJob, first: str, rest: AsyncIterator[str], outcome: Outcome
+    job: TranscriptionJob, first: str, rest: AsyncIterator[str], log_entry: LogEntry
 ) -> AsyncIterator[bytes]:
     try:
         yield data_event({"type": "transcript.text.delta", "delta": first})
@@ -157,5 +161,5 @@ async def _events(
         done = {"text": result.text, "finish_reason": finish_reason(result)}
         yield data_event({"type": "transcript.text.done", **done})
     except Exception as error:
-        yield data_event(outcome.failed(error).body)
-    yield b"data: [DONE]\n\n"
+        yield data_event(log_entry.failed(error).body)
+    yield DONE_EVENT

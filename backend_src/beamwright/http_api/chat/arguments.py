@@ -4,7 +4,6 @@ The readers are generators. They yield text, or None when they must wait for mor
 has passed a grammar, so they only look for where each part ends.
 """
 
-import json
 import re
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from beamwright.http_api.bodies import JsonObject
-from beamwright.http_api.chat.formats import BareKeys, Tags
+from beamwright.http_api.chat.formats import BareKeys, Tags, json_text
 
 Pieces = Iterator[str | None]
 _JSON_MARK = re.compile(r'\\.?|["{}]', re.DOTALL)
@@ -29,9 +28,9 @@ _EVERY_TYPE = frozenset(_TYPE_NAMES.values())
 _MOST_SCHEMAS_VISITED = 64
 
 
-class Unread:
+class TextBuffer:
     text = ""
-    is_all = False
+    is_final = False
     """No more text will come."""
 
     def take(self, count: int) -> str:
@@ -63,13 +62,15 @@ class Unread:
         return "".join(pieces)
 
 
-def read_arguments(unread: Unread, markup: Tags | BareKeys | None, schema: JsonObject) -> Pieces:
+def read_arguments(
+    unread: TextBuffer, markup: Tags | BareKeys | None, schema: JsonObject
+) -> Pieces:
     if isinstance(markup, Tags):
         return _read_tags(unread, markup, schema)
     return _read_bare_keys(unread, markup.quote) if markup else _read_json(unread)
 
 
-def _read_json(unread: Unread) -> Pieces:
+def _read_json(unread: TextBuffer) -> Pieces:
     depth, is_in_string = 0, False
     while True:
         end = len(unread.text)
@@ -87,7 +88,7 @@ def _read_json(unread: Unread) -> Pieces:
         yield None
 
 
-def _read_bare_keys(unread: Unread, quote: str) -> Pieces:
+def _read_bare_keys(unread: TextBuffer, quote: str) -> Pieces:
     brackets: list[str] = []
     expects_key = False
     while True:
@@ -95,7 +96,7 @@ def _read_bare_keys(unread: Unread, quote: str) -> Pieces:
             yield None
         if expects_key and unread.text[0] not in "} \n\r\t":
             key = yield from unread.whole_until(":")
-            yield _json(key.strip()) + ": "
+            yield json_text(key.strip()) + ": "
             expects_key = False
         elif (yield from unread.skip(quote)):
             yield from _read_string(unread, quote)
@@ -110,7 +111,7 @@ def _read_bare_keys(unread: Unread, quote: str) -> Pieces:
             expects_key = character in "{," and brackets[-1] == "{"
 
 
-def _read_tags(unread: Unread, tags: Tags, schema: JsonObject) -> Pieces:
+def _read_tags(unread: TextBuffer, tags: Tags, schema: JsonObject) -> Pieces:
     yield "{"
     key_end = re.compile("|".join(map(re.escape, (tags.before_string, tags.before_json))))
     comma = ""
@@ -118,7 +119,7 @@ def _read_tags(unread: Unread, tags: Tags, schema: JsonObject) -> Pieces:
         while not (found := key_end.search(unread.text)):
             yield None
         key = unread.take(found.end())[: found.start()]
-        yield f"{comma}{_json(key)}: "
+        yield f"{comma}{json_text(key)}: "
         comma = ", "
         if tags.before_string != tags.before_json:
             types = {"string"} if found[0] == tags.before_string else _EVERY_TYPE - {"string"}
@@ -128,14 +129,14 @@ def _read_tags(unread: Unread, tags: Tags, schema: JsonObject) -> Pieces:
             yield from _read_string(unread, tags.after_value)
         else:
             text = yield from unread.whole_until(tags.after_value)
-            yield text if _json_type_of(text) in types - {"string"} else _json(text)
+            yield text if _json_type_of(text) in types - {"string"} else json_text(text)
     yield "}"
 
 
-def _read_string(unread: Unread, end_mark: str) -> Pieces:
+def _read_string(unread: TextBuffer, end_mark: str) -> Pieces:
     yield '"'
     for piece in unread.pieces_until(end_mark):
-        yield piece and _json(piece)[1:-1]
+        yield piece and json_text(piece)[1:-1]
     yield '"'
 
 
@@ -193,7 +194,3 @@ def _target(root: Any, reference: Any) -> Any:
         name = step.replace("~1", "/").replace("~0", "~")
         root = root.get(name) if isinstance(root, dict) else None
     return root
-
-
-def _json(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -29,7 +29,7 @@ class Message:
     calls: Sequence[Call] = ()
     reasoning: str | None = None
     call_id: str | None = None
-    """Of the call that a tool's message answers."""
+    """In a tool's message, the id of the call that it answers."""
     name: str | None = None
 
 
@@ -54,11 +54,11 @@ class Conversation:
     tools: Sequence[Tool] = ()
     choice: ToolChoice = ToolChoice()
     answer_format: JsonObject | None = None
-    """As a format of xgrammar's structural tags, in which it can be combined with calls."""
+    """A format of xgrammar's structural tags, so that it can be combined with tool calls."""
     variables: JsonObject = field(default_factory=dict)
-    """For the template, which must read each."""
+    """Variables for the chat template. One that the template never reads is refused."""
     effort: str | None = None
-    """Of reasoning: a hint, for a template that reads one."""
+    """The reasoning effort. It is only a hint, passed to a template that reads one."""
     thinks: bool | None = None
     finds_reasoning: bool = True
     """Whether the template's markers are used on a server that was given none."""

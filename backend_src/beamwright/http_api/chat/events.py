@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import regex
 
 from beamwright.http_api.bodies import JsonObject
-from beamwright.http_api.chat.arguments import Unread, read_arguments
+from beamwright.http_api.chat.arguments import TextBuffer, read_arguments
 from beamwright.http_api.chat.formats import PLACEHOLDER, PLACEHOLDERS, ToolFormat
 
 _ID_LENGTH = 9  # Mistral's templates refuse any other id when the call comes back to them.
@@ -24,13 +24,13 @@ class Event(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReplyLayout:
     """How a request's replies are to be read."""
 
     form: ToolFormat | None = None
-    """None if there can be no call."""
+    """The format of tool calls. None if the reply can hold no call."""
     schemas: Mapping[str, JsonObject] = field(default_factory=dict)
-    """Of each tool that may be called."""
+    """The parameters' schema of each tool that may be called."""
     must_call: bool = False
     calls_come_first: bool = False
     """A mark inside other text is then part of that text."""
@@ -39,25 +39,25 @@ class Reading:
     drops_first_space: bool = False
     """A reply starts a text, where some tokenizers put a space that is no part of it."""
     drops_blank_lines: bool = False
-    """Those that start the reasoning, and the answer after it."""
+    """Whether to drop blank lines at the start of the reasoning, and of the answer after it."""
 
 
 class ReplyReader:
     """Gives the same events, but for where they are cut, in whatever pieces the text arrives."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._unread = Unread()
+    def __init__(self, layout: ReplyLayout) -> None:
+        self._layout = layout
+        self._unread = TextBuffer()
         self._answer = self._read_answer()
-        self._opening, self._held_reasoning = reading.reasoning_opening, ""
-        self._unbegun = {"reasoning", "text"}
+        self._opening, self._held_reasoning = layout.reasoning_opening, ""
+        self._not_started = {"reasoning", "text"}
         self._num_calls = 0
         self._is_in_call = False
 
     def read(self, reasoning: str, text: str, is_last: bool) -> list[Event]:
         thought = self._without_opening(reasoning, is_over=bool(text) or is_last)
         self._unread.text += text
-        self._unread.is_all = is_last
+        self._unread.is_final = is_last
         found = [Event("reasoning", thought), *iter(self._answer.__next__, None)]
         events: list[Event] = []
         for event in map(self._trimmed, found):
@@ -84,16 +84,16 @@ class ReplyReader:
         return start.removeprefix(opening) if start.startswith(opening) else reasoning
 
     def _trimmed(self, event: Event) -> Event:
-        if event.kind not in self._unbegun:
+        if event.kind not in self._not_started:
             return event
-        text = event.text.lstrip("\n") if self._reading.drops_blank_lines else event.text
+        text = event.text.lstrip("\n") if self._layout.drops_blank_lines else event.text
         if text:
-            self._unbegun.remove(event.kind)
-        return event._replace(text=text.removeprefix(" " * self._reading.drops_first_space))
+            self._not_started.remove(event.kind)
+        return event._replace(text=text.removeprefix(" " * self._layout.drops_first_space))
 
     def _read_answer(self) -> Iterator[Event | None]:
         """Yields None when it must wait, and never ends."""
-        unread, form = self._unread, self._reading.form
+        unread, form = self._unread, self._layout.form
         if form and (name := (yield from self._read_to_first_call(form))):
             yield from self._read_calls(form, name)
         if form and form.answer_header:
@@ -103,23 +103,26 @@ class ReplyReader:
             yield None
 
     def _read_to_first_call(self, form: ToolFormat) -> Generator[Event | None, None, str | None]:
-        """Its name, or None once there can be no call."""
-        unread, reading = self._unread, self._reading
-        first, only_first = _heads(form, True), reading.calls_come_first or form.starts_reply
+        """Yields the text before the first call.
+
+        Returns that call's name, or None if there is none.
+        """
+        unread, layout = self._unread, self._layout
+        first, only_first = _heads(form, True), layout.calls_come_first or form.starts_reply
         while True:
             if only_first:
                 found = first.match(unread.text, partial=True)
             else:
                 found = first.search(unread.text, partial=True)
-            if found and not found.partial and found["NAME"] in reading.schemas:
+            if found and not found.partial and found["NAME"] in layout.schemas:
                 yield Event("text", unread.take(found.end())[: found.start()].rstrip())
                 return found["NAME"]
             if only_first and not (found and found.partial):
                 return None
             start = found.start() if found else len(unread.text)
-            if unread.is_all:
+            if unread.is_final:
                 is_marked = any(mark in unread.text[start:] for mark in form.marks)
-                if is_marked or reading.must_call:
+                if is_marked or layout.must_call:
                     self._is_in_call, unread.text = True, unread.text[:start]
                 return None
             # White space before a call is layout, so it waits until more text follows it.
@@ -132,7 +135,7 @@ class ReplyReader:
             self._num_calls += 1
             self._is_in_call = True
             yield Event("call", name, "".join(secrets.choice(alphabet) for _ in range(_ID_LENGTH)))
-            for piece in read_arguments(unread, form.markup, self._reading.schemas[name]):
+            for piece in read_arguments(unread, form.markup, self._layout.schemas[name]):
                 yield None if piece is None else Event("arguments", piece)
             self._is_in_call = False
             while not (found := _heads(form, False).search(unread.text)):

@@ -34,10 +34,10 @@ class ToolFormat:
     """
 
     openings: tuple[tuple[str, str], ...]
-    """Each a mark that commits the model to a call, and the text that follows it."""
+    """Pairs of a mark that commits the model to a call, and the text that follows the mark."""
     heads: tuple[str, ...]
     markup: Tags | BareKeys | None = None
-    """Of the arguments. None is JSON."""
+    """The notation of the arguments. None is JSON."""
     tails: tuple[str, ...] = ("",)
     separator: str
     closing: str = ""
@@ -54,12 +54,15 @@ class ToolFormat:
 
     @property
     def texts(self) -> list[str]:
-        """All that it has of fixed text."""
+        """Every piece of fixed text in the format."""
         parts = [*map("".join, self.openings), *self.heads, *self.tails, *(self.markup or ())]
         return [*parts, self.separator, self.closing, self.answer_header]
 
     def write(self, calls: Sequence[tuple[str, str, Any]]) -> str:
-        """From each call's id, name and arguments. Arguments that are a text stay as they are."""
+        """Writes calls from their ids, names and arguments.
+
+        Arguments given as text stay as they are.
+        """
         written = []
         for number, (code, name, arguments) in enumerate(calls):
             values = {"NAME": name, "NUMBER": str(number), "CODE": code}
@@ -77,7 +80,11 @@ class ToolFormat:
                 return "".join(
                     before_key
                     + key
-                    + (before_string + each if isinstance(each, str) else before_json + _json(each))
+                    + (
+                        before_string + each
+                        if isinstance(each, str)
+                        else before_json + json_text(each)
+                    )
                     + after_value
                     for key, each in value.items()
                 )
@@ -87,10 +94,10 @@ class ToolFormat:
                 return "{" + ",".join(f"{k}:{self._write(v)}" for k, v in value.items()) + "}"
             case BareKeys(), list():
                 return "[" + ",".join(map(self._write, value)) + "]"
-        return _json(value)
+        return json_text(value)
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -136,7 +143,7 @@ _LLAMA = ToolFormat(
 )
 
 HERMES = _each("<tool_call>", "\n" + _JSON_HEAD, "}\n</tool_call>", "\n", sign="<tool_call>")
-"""Also taught, in the prompt, to a model whose template has no format of this table."""
+"""Also the format that the prompt teaches a model whose template has none from this table."""
 
 # fmt: off
 FORMATS = {

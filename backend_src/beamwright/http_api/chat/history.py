@@ -24,13 +24,13 @@ class Chat(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Style:
+class TemplateStyle:
     """What a template needs, or it drops a part of the conversation or fails."""
 
     form: ToolFormat = HERMES
     tools: Literal["argument", "system message", "text"] = "text"
     fills_tools: bool = False
-    """Each must have a description and parameters."""
+    """The template needs every tool to have a description and parameters."""
     calls: Literal["objects", "JSON texts", "text"] = "text"
     has_tool_role: bool = False
     no_content: str | None = ""
@@ -41,11 +41,11 @@ class Style:
     takes_cut_arguments: bool = True
     system: SystemPlace = "anywhere"
     system_before_result: SystemPlace = "anywhere"
-    """When a tool's result is the last message."""
+    """Takes the place of `system` when the last message is a tool's result."""
     needs_tools: bool = False
-    """It fails unless `tools` is at least an empty list."""
+    """The template fails unless `tools` is at least an empty list."""
     needs_reasoning: bool = False
-    """It fails on an assistant's message that has none."""
+    """The template fails on an assistant's message without reasoning."""
     knows_developer: bool = False
     needs_parts: bool = False
     """Many vision models' templates read only a list of parts, and drop a plain text."""
@@ -57,7 +57,7 @@ def plain_chat(conversation: Conversation, shows_tools: bool) -> Chat:
     return Chat(list(map(_plain_message, conversation.messages)), tools or None)
 
 
-def styled(chat: Chat, style: Style) -> Chat:
+def styled(chat: Chat, style: TemplateStyle) -> Chat:
     messages = [message | {"content": list(message["content"])} for message in chat.messages]
     for message in messages:
         if message["role"] == "developer" and not style.knows_developer:
@@ -110,7 +110,7 @@ def _without_nones(mapping: JsonObject) -> JsonObject:
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def _split_turns(messages: list[JsonObject], style: Style) -> Iterator[JsonObject]:
+def _split_turns(messages: list[JsonObject], style: TemplateStyle) -> Iterator[JsonObject]:
     """A turn that holds more than the template shows becomes several, each before its result."""
     position = 0
     while position < len(messages):
@@ -136,7 +136,7 @@ def _split_turns(messages: list[JsonObject], style: Style) -> Iterator[JsonObjec
         yield from results[len(calls) :]
 
 
-def _with_calls(messages: list[JsonObject], style: Style) -> list[JsonObject]:
+def _with_calls(messages: list[JsonObject], style: TemplateStyle) -> list[JsonObject]:
     names: dict[str, str] = {}
     for message in messages:
         if (call_id := message.get("tool_call_id")) is not None:
@@ -154,7 +154,7 @@ def _with_calls(messages: list[JsonObject], style: Style) -> list[JsonObject]:
     return messages
 
 
-def _styled_call(call: JsonObject, style: Style) -> JsonObject:
+def _styled_call(call: JsonObject, style: TemplateStyle) -> JsonObject:
     arguments: Any = call["text" if style.calls == "JSON texts" else "arguments"]
     if isinstance(call["arguments"], str) and not style.takes_cut_arguments:
         arguments = {"arguments": arguments}
@@ -168,7 +168,7 @@ def _id_for(call_id: str, is_short: bool) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _with_results(messages: list[JsonObject], style: Style) -> list[JsonObject]:
+def _with_results(messages: list[JsonObject], style: TemplateStyle) -> list[JsonObject]:
     if style.has_tool_role:
         return messages
     turns: list[JsonObject] = []
@@ -200,7 +200,7 @@ def _with_system(messages: list[JsonObject], place: SystemPlace) -> list[JsonObj
 
 
 def _with_tools(
-    messages: list[JsonObject], tools: list[JsonObject], style: Style
+    messages: list[JsonObject], tools: list[JsonObject], style: TemplateStyle
 ) -> list[JsonObject] | None:
     """Returns what is left for the template's own `tools`."""
     functions = [tool["function"] for tool in tools]

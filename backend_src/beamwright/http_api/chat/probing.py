@@ -1,4 +1,4 @@
-"""Finds a template's `Style` by rendering small conversations, and seeing what it drops."""
+"""Finds a template's `TemplateStyle` by rendering small conversations, and seeing what it drops."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from beamwright.errors import InvalidRequestError
 from beamwright.http_api.chat.conversation import Call, Conversation, Message, Tool
 from beamwright.http_api.chat.formats import ToolFormat, format_taught_in, format_written_in
-from beamwright.http_api.chat.history import Chat, Style, plain_chat, styled
+from beamwright.http_api.chat.history import Chat, TemplateStyle, plain_chat, styled
 
 _MUST_SHOW = re.compile(r"probe[A-Z]\w*")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -34,7 +34,7 @@ class Prober:
     def __init__(self, render: Callable[[Chat], str], source: str, words: frozenset[str]) -> None:
         """`source` is the template for conversations with tools."""
         self._render = render
-        self.taught = Style(knows_developer="developer" in words)
+        self.taught = TemplateStyle(knows_developer="developer" in words)
         """Works on any template: tools, calls and results are all text."""
         self.taught = self._first(self.taught, [_QUESTION], needs_tools=(False, True))
         self.taught = self._first(self.taught, [_QUESTION], needs_parts=(False, True))
@@ -42,8 +42,8 @@ class Prober:
         self.taught = self._with_system(self.taught, has_tools=False)
         self._source = source
 
-    def native(self, has_tools: bool) -> Style | None:
-        """None unless the template has a format of the table."""
+    def native(self, has_tools: bool) -> TemplateStyle | None:
+        """The style in which the template itself writes calls, or None if its format is unknown."""
         style = self._writing_calls(has_tools)
         if style:
             for name, messages in (
@@ -62,7 +62,7 @@ class Prober:
             style = self._first(style, [_QUESTION], True, _TOOL.description, tools=places)
         return self._with_system(style, has_tools)
 
-    def _writing_calls(self, has_tools: bool) -> Style | None:
+    def _writing_calls(self, has_tools: bool) -> TemplateStyle | None:
         messages = _round(_ARGUMENTS, prefix="")
         call = "abcdefgh0", _TOOL.name, json.loads(_ARGUMENTS)
         for calls, no_content in product(("objects", "JSON texts"), ("", None)):
@@ -79,7 +79,7 @@ class Prober:
         writes_calls = "probeValue" in self._prompt(style, _round(_ARGUMENTS), has_tools)
         return None if writes_calls else format_taught_in(self._source)
 
-    def _with_system(self, style: Style, has_tools: bool) -> Style:
+    def _with_system(self, style: TemplateStyle, has_tools: bool) -> TemplateStyle:
         later = [Message("assistant", ["Yes."]), Message("system", ["probeLater"]), _QUESTION]
         several = [_SYSTEM, Message("system", ["probeSecond"]), _QUESTION, *later]
         style = self._first(style, several, has_tools, system=_SYSTEM_PLACES)
@@ -89,13 +89,15 @@ class Prober:
 
     def _first(
         self,
-        style: Style,
+        style: TemplateStyle,
         messages: list[Message],
         has_tools: bool = False,
         also_shown: str | None = None,
         **candidates: Sequence[Any],
-    ) -> Style:
-        """With the first value of one attribute that loses nothing, or else with its very first."""
+    ) -> TemplateStyle:
+        """Tries the values of one attribute, and keeps the first with which the template
+        drops no probe word. If none works, it keeps the first value.
+        """
         ((name, values),) = candidates.items()
         wanted = _MUST_SHOW.findall(f"{messages} {also_shown}")
         styles = [replace(style, **{name: value}) for value in values]
@@ -105,7 +107,7 @@ class Prober:
                 return each
         return styles[0]
 
-    def _prompt(self, style: Style, messages: list[Message], has_tools: bool) -> str:
+    def _prompt(self, style: TemplateStyle, messages: list[Message], has_tools: bool) -> str:
         chat = plain_chat(Conversation(messages=messages, tools=[_TOOL]), has_tools)
         try:
             return self._render(styled(chat, style))

@@ -25,7 +25,7 @@ _UNPAIRED = {
     "<channel|>": Markers("<|channel>thought", "<channel|>"),
     "<|END_THINKING|>": Markers("<|START_THINKING|>", "<|END_THINKING|>"),
 }
-"""By what shows them in a template."""
+"""Markers that are no pair of tags, by a text that shows that a template uses them."""
 
 
 def markers_in(source: str) -> Markers | None:

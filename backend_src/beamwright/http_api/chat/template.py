@@ -16,7 +16,7 @@ from beamwright.errors import InvalidRequestError
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.chat.conversation import Conversation
 from beamwright.http_api.chat.formats import HERMES
-from beamwright.http_api.chat.history import Chat, Style, plain_chat, styled
+from beamwright.http_api.chat.history import Chat, TemplateStyle, plain_chat, styled
 from beamwright.http_api.chat.probing import Prober
 from beamwright.http_api.chat.reasoning import markers_in
 from beamwright.http_api.limits import MAX_ESCAPED_TOKENS
@@ -49,7 +49,10 @@ class ChatTemplate:
         prober = Prober(render, source, _words_in(source))
         native = prober.native(has_tools=True)
         self.knows_tools = native is not None
-        """If not, the prompt teaches the model a format."""
+        """Whether the template has a known tool format.
+
+        If not, the prompt teaches the model one.
+        """
         self.form = native.form if native else HERMES
         self.markers = markers_in(source)
         self.special_marks = [
@@ -108,8 +111,11 @@ class ChatTemplate:
         return mark_control_tokens(value, self._control_pattern)
 
     def _render_styled(self, chat: Chat, variables: JsonObject, ending: str) -> str:
-        """No probe covers every schema and history. Where the template fails, they go as text."""
-        styles: list[Style] = [self._taught]
+        """Tries ever plainer styles, since probing cannot cover every schema and history.
+
+        The last writes tools and calls as ordinary text.
+        """
+        styles: list[TemplateStyle] = [self._taught]
         if native := self._styles[chat.tools is not None]:
             styles[:0] = [native, replace(native, fills_tools=True)] if chat.tools else [native]
             styles.insert(-1, replace(native, tools="text"))

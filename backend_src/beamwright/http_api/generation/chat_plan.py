@@ -8,7 +8,7 @@ from beamwright.field_checks import flag
 from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.chat import grammar
 from beamwright.http_api.chat.conversation import Conversation, Tool
-from beamwright.http_api.chat.events import Reading
+from beamwright.http_api.chat.events import ReplyLayout
 from beamwright.http_api.chat.reasoning import Markers
 from beamwright.http_api.chat.template import ChatTemplate, Prompt
 from beamwright.http_api.generation.keywords import Keywords
@@ -21,13 +21,13 @@ _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
 @dataclass(frozen=True, kw_only=True)
 class ChatPlan(RequestPlan):
-    reading: Reading
+    layout: ReplyLayout
 
 
 def plan_one_reply(
     conversation: Conversation, model: ServedModel, name: str | None, keywords: Keywords
 ) -> ChatPlan:
-    """For a dialect whose reply has no room for several choices."""
+    """Plans a chat for a dialect whose reply has no room for several choices."""
     if (count := keywords.get("num_return_sequences", 1)) != 1:
         raise InvalidRequestError.for_field("num_return_sequences", count, "1 on this route")
     chat = PreparedChat(conversation, model, keywords)
@@ -64,7 +64,7 @@ class PreparedChat:
         must_call = conversation.choice.mode == "required"
         is_new = is_free and conversation.ending == "new turn"
         trigger = None if fields.get("reasoning_start_text") else fields.get("guidance_start_text")
-        reading = Reading(
+        layout = ReplyLayout(
             form=self._template.form if self._tools else None,
             schemas={tool.name: tool.parameters or {} for tool in self._tools},
             must_call=must_call,
@@ -73,7 +73,7 @@ class PreparedChat:
             drops_first_space=is_new and self._model.tokenizer.has_dummy_prefix,
             drops_blank_lines=is_free and self._finds_reasoning,
         )
-        return ChatPlan(**vars(plan), reading=reading)
+        return ChatPlan(**vars(plan), layout=layout)
 
     def _markers(self) -> Markers | None:
         template, given = self._template, self._model.reasoning_end

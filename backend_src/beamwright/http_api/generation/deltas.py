@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.plan import RequestPlan
-from beamwright.http_api.generation.scores import ScoredToken, fewer, scored_prompt, scored_tokens
+from beamwright.http_api.generation.scores import (
+    ScoredToken,
+    limit_alternatives,
+    scored_prompt,
+    scored_tokens,
+)
 from beamwright.http_api.generation.usage import Usage, count_reasoning
 from beamwright_client import Result, Sequence
 
@@ -31,7 +36,7 @@ class Delta:
     """Which of a guide's items it is, once it has ended."""
     echo: str = ""
     prompt: list[int] | None = None
-    """This and the next are in a choice's first delta only."""
+    """This and `prompt_tokens` are set only in a choice's first delta."""
     prompt_tokens: list[ScoredToken] = field(default_factory=list)
     outputs: dict[str, Any] | None = None
 
@@ -49,7 +54,7 @@ class PromptReader:
 
     def read(self, result: Result) -> Iterator[Delta]:
         if any(sequence.finish_reason == "cancelled" for sequence in result.sequences):
-            raise ApiError(503, "The server is shutting down, and cut this request short.")
+            raise ApiError.cut_short()
         if self._prompt is None:
             self._prompt = self._plan.prompts[self._prompt_index][-result.num_input_tokens :]
             if self._plan.fields.get("return_prompt_log_probs"):
@@ -115,7 +120,7 @@ class PromptReader:
             text=sequence.text,
             reasoning=sequence.reasoning,
             token_ids=sequence.token_ids,
-            tokens=[] if count is None else fewer(scored_tokens(sequence), count),
+            tokens=[] if count is None else limit_alternatives(scored_tokens(sequence), count),
             stop_reason=sequence.stop_reason,
             item=_item(sequence, result),
             finish_reason=_FINISH_REASONS[sequence.finish_reason],

@@ -10,15 +10,15 @@ from beamwright.http_api.generation.plan import RequestPlan
 from beamwright.http_api.generation.tallies import tallied_results
 from beamwright.http_api.generation.usage import Usage
 from beamwright.http_api.limits import PROMPTS_AT_ONCE
-from beamwright.http_api.logged_requests import Outcome
+from beamwright.http_api.logged_requests import LogEntry
 from beamwright_client import AsyncClient, InvalidRequestError, Result
 
 
 class PromptFanOut:
-    def __init__(self, client: AsyncClient, plan: RequestPlan, outcome: Outcome) -> None:
+    def __init__(self, client: AsyncClient, plan: RequestPlan, log_entry: LogEntry) -> None:
         self._client = client
         self._plan = plan
-        self._outcome = outcome
+        self._log_entry = log_entry
         self._readers = [PromptReader(plan, index) for index in range(len(plan.prompts))]
 
     @property
@@ -73,7 +73,7 @@ class PromptFanOut:
             self._client,
             prompt,
             {"model": plan.entry_point, **fields},
-            self._outcome,
+            self._log_entry,
             stream=plan.stream,
             may_add_outputs=not plan.wants_outputs,
         )

@@ -21,7 +21,7 @@ DEFAULTS = {
 
 class Keywords(dict[str, Any]):
     @classmethod
-    def of(cls, body: GeneratingBody, adapter: str | None = None) -> Self:
+    def of(cls, body: GeneratingBody, adapter: str | None) -> Self:
         given = body.model_extra or {}
         keywords = cls(keywords_from({k: v for k, v in given.items() if k not in GUIDE_NAMES}))
         if guide := guide_keywords(given):

@@ -14,7 +14,9 @@ from beamwright.sampling_config import SamplingConfig
 from beamwright.text.tokenizer import Tokenizer
 
 DEFAULT_TOKENS_FOR_SEVERAL = 1024
-"""Of a chat with beams or several choices: the KV cache must be able to hold all at full length."""
+"""The default `max_tokens` of a chat with beams or several choices, which must all fit
+the KV cache at full length.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

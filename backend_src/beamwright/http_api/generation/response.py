@@ -17,9 +17,10 @@ from beamwright.http_api.generation.deltas import Delta
 from beamwright.http_api.generation.fan_out import PromptFanOut
 from beamwright.http_api.generation.plan import RequestPlan
 from beamwright.http_api.generation.usage import Usage
-from beamwright.http_api.logged_requests import Outcome
+from beamwright.http_api.logged_requests import LogEntry
 from beamwright_client import AsyncClient
 
+DONE_EVENT = b"data: [DONE]\n\n"
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -59,10 +60,10 @@ class WhileConnected(Response, ABC):
 
 
 class GeneratedResponse(WhileConnected):
-    def __init__(self, client: AsyncClient, writer: ReplyWriter, outcome: Outcome) -> None:
+    def __init__(self, client: AsyncClient, writer: ReplyWriter, log_entry: LogEntry) -> None:
         super().__init__()
-        self._plan, self._writer, self._outcome = writer.plan, writer, outcome
-        self._fan_out = PromptFanOut(client, writer.plan, outcome)
+        self._plan, self._writer, self._log_entry = writer.plan, writer, log_entry
+        self._fan_out = PromptFanOut(client, writer.plan, log_entry)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._fan_out.deltas()) as deltas:
@@ -70,12 +71,12 @@ class GeneratedResponse(WhileConnected):
                 # Until the first delta, an error can still have its own HTTP status.
                 await send_events(self._events(await anext(deltas), deltas), send)
             else:
-                document = await run_in_threadpool(self._document, [d async for d in deltas])
-                await Response(document, media_type="application/json")(scope, receive, send)
+                response = await run_in_threadpool(self._whole, [d async for d in deltas])
+                await response(scope, receive, send)
 
-    def _document(self, deltas: list[Delta]) -> bytes:
+    def _whole(self, deltas: list[Delta]) -> Response:
         deltas.sort(key=lambda delta: delta.choice)
-        return json_bytes(self._writer.document(deltas, self._fan_out.usage))
+        return json_response(self._writer.document(deltas, self._fan_out.usage))
 
     async def _events(self, first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
         writer, fan_out = self._writer, self._fan_out
@@ -86,7 +87,7 @@ class GeneratedResponse(WhileConnected):
                     yield chunks
             yield b"".join(writer.last_events(fan_out.usage))
         except Exception as error:
-            yield b"".join(writer.error_events(self._outcome.failed(error)))
+            yield b"".join(writer.error_events(self._log_entry.failed(error)))
 
 
 async def send_events(events: AsyncIterator[bytes], send: Send) -> None:
@@ -99,6 +100,10 @@ def data_event(document: JsonObject) -> bytes:
 
 def named_event(name: str, /, **values: Any) -> bytes:
     return f"event: {name}\n".encode() + data_event({"type": name, **values})
+
+
+def json_response(document: JsonObject | list[JsonObject]) -> Response:
+    return Response(json_bytes(document), media_type="application/json")
 
 
 def json_bytes(document: JsonObject | list[JsonObject]) -> bytes:

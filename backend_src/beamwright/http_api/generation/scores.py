@@ -52,6 +52,6 @@ def _finite(log_prob: float) -> float:
     return float(log_prob) if math.isfinite(log_prob) else LEAST_LOG_PROB
 
 
-def fewer(tokens: list[ScoredToken], count: int) -> list[ScoredToken]:
+def limit_alternatives(tokens: list[ScoredToken], count: int) -> list[ScoredToken]:
     """The core has one number of alternatives, for the prompt and the output."""
     return [token._replace(alternatives=token.alternatives[:count]) for token in tokens]

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from beamwright.http_api.logged_requests import Outcome
+from beamwright.http_api.logged_requests import LogEntry
 from beamwright.triton_backend.request_log import Tally
 from beamwright_client import AsyncClient, Result, ServerError, UnavailableError
 
@@ -15,7 +15,7 @@ async def tallied_results(
     client: AsyncClient,
     prompt: Sequence[int],
     arguments: Mapping[str, Any],
-    outcome: Outcome,
+    log_entry: LogEntry,
     *,
     stream: bool,
     may_add_outputs: bool = True,
@@ -23,19 +23,19 @@ async def tallied_results(
     sent_at_ns = time.monotonic_ns()
     if not stream:
         # A stream would repeat these tensors in every response.
-        timed = {"return_perf_metrics": True} if outcome.wants_times and may_add_outputs else {}
+        timed = {"return_perf_metrics": True} if log_entry.wants_times and may_add_outputs else {}
         try:
             result = await client.generate(prompt, **{**arguments, **timed})
         except (asyncio.CancelledError, ServerError, UnavailableError):
-            outcome.tally.add(Tally(prompt_tokens=len(prompt), lacks_output=True))
+            log_entry.tally.add(Tally(prompt_tokens=len(prompt), lacks_output=True))
             raise
-        outcome.tally.add(_tally_of(result, sent_at_ns, is_first=True))
+        log_entry.tally.add(_tally_of(result, sent_at_ns, is_first=True))
         yield result
         return
     is_first = True
     async with aclosing(client.stream(prompt, **arguments)) as results:
         async for result in results:
-            outcome.tally.add(_tally_of(result, sent_at_ns, is_first))
+            log_entry.tally.add(_tally_of(result, sent_at_ns, is_first))
             is_first = False
             yield result
 

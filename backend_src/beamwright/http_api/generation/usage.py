@@ -11,10 +11,10 @@ from beamwright.http_api.generation.plan import RequestPlan
 class Usage:
     prompt: int = 0
     cached: int = 0
-    """Of the prompt's."""
+    """The prompt tokens that came from the prefix cache."""
     generated: int = 0
     reasoning: int = 0
-    """Of those generated, with the markers."""
+    """The generated tokens that are reasoning, its markers included."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))

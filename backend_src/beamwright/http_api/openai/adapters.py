@@ -25,7 +25,7 @@ class LoadBody(_Body):
 
 
 class UnloadBody(_Body):
-    bookkeeping = ("lora_int_id",)  # vLLM too goes by the name alone.
+    inert_keys = ("lora_int_id",)  # vLLM too goes by the name alone.
 
 
 Body = TypeVar("Body", bound=_Body)

@@ -13,14 +13,12 @@ from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.chat_plan import ChatPlan
 from beamwright.http_api.generation.deltas import Delta
 from beamwright.http_api.generation.plan import RequestPlan
-from beamwright.http_api.generation.response import data_event
-from beamwright.http_api.generation.scores import fewer
+from beamwright.http_api.generation.response import DONE_EVENT, data_event
+from beamwright.http_api.generation.scores import limit_alternatives
 from beamwright.http_api.generation.usage import Usage
 from beamwright.http_api.openai.log_probs import CompletionLogProbs, chat_log_probs
 from beamwright.http_api.openai.schemas import Body
 from beamwright.vllm_fields import ranked_log_probs
-
-_DONE = b"data: [DONE]\n\n"
 
 
 class _ChoicesWriter(ABC):
@@ -49,10 +47,10 @@ class _ChoicesWriter(ABC):
     def last_events(self, usage: Usage) -> Iterator[bytes]:
         if self._options.include_usage:
             yield data_event(self._envelope | {"choices": [], "usage": _usage(usage)})
-        yield _DONE
+        yield DONE_EVENT
 
     def error_events(self, error: ApiError) -> Iterator[bytes]:
-        yield data_event(error.body) + _DONE
+        yield data_event(error.body) + DONE_EVENT
 
     @abstractmethod
     def _whole(self, delta: Delta) -> JsonObject: ...
@@ -99,7 +97,7 @@ class CompletionWriter(_ChoicesWriter):
         if delta.reasoning:
             choice["reasoning_content"] = delta.reasoning
         if (count := self.plan.num_log_probs) is not None:
-            echoed = fewer(delta.prompt_tokens, count) if self.plan.echoes else []
+            echoed = limit_alternatives(delta.prompt_tokens, count) if self.plan.echoes else []
             choice["logprobs"] = self._log_probs[delta.choice].write(
                 delta.echo, echoed, delta.tokens, delta.text
             )
@@ -118,9 +116,7 @@ class ChatWriter(_ChoicesWriter):
 
     def __init__(self, body: Body, plan: ChatPlan) -> None:
         super().__init__(body, plan)
-        self._readers: defaultdict[int, ReplyReader] = defaultdict(
-            lambda: ReplyReader(plan.reading)
-        )
+        self._readers: defaultdict[int, ReplyReader] = defaultdict(lambda: ReplyReader(plan.layout))
         self._num_calls: defaultdict[int, int] = defaultdict(int)
 
     def document(self, deltas: list[Delta], usage: Usage) -> JsonObject:

@@ -21,7 +21,7 @@ DEFAULT_COMPLETION_TOKENS = 16
 
 
 def completion_plan(body: CompletionBody, model: ServedModel) -> RequestPlan:
-    keywords = _shared_keywords(body, model)
+    keywords = keywords_of(body, model.adapter_for(body.model))
     given = _prompts_of(body.prompt)
     adds = flag("add_special_tokens", keywords.pop("add_special_tokens", True))
     prompts = [model.tokenizer.encode(p, adds) if isinstance(p, str) else p for p in given]
@@ -45,20 +45,13 @@ def completion_plan(body: CompletionBody, model: ServedModel) -> RequestPlan:
 
 
 def chat_plan(body: ChatBody, model: ServedModel) -> ChatPlan:
-    keywords = _shared_keywords(body, model)
+    keywords = keywords_of(body, model.adapter_for(body.model))
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
     keywords.set_from("max_completion_tokens", max_tokens=body.max_completion_tokens)
     chat = PreparedChat(conversation_of(body), model, keywords)
     num_log_probs = (body.top_logprobs or 0) if body.logprobs else None
     return chat.finish(_plan(body, model, keywords, [chat.prompt], num_log_probs))
-
-
-def _shared_keywords(body: Body, model: ServedModel) -> Keywords:
-    adapter = model.adapter_for(body.model)
-    keywords = keywords_of(body)
-    keywords.set_from("model", lora_name=adapter)
-    return keywords
 
 
 def _prompts_of(prompt: Any) -> list[str | list[int]]:

@@ -12,8 +12,8 @@ from beamwright.sampling_config import SamplingConfig
 from beamwright.vllm_fields import bias_keywords
 
 
-def keywords_of(body: Body) -> Keywords:
-    keywords = Keywords.of(body)
+def keywords_of(body: Body, adapter: str | None) -> Keywords:
+    keywords = Keywords.of(body, adapter)
     keywords.set_from("n", num_return_sequences=body.n)
     if stop := words("stop", body.stop or ()):
         keywords.set_from("stop", stop_words=list(stop))

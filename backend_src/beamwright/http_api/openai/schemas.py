@@ -21,7 +21,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)]
 
 
 class TextPart(Schema):
-    bookkeeping = ("cache_control", "prompt_cache_breakpoint")
+    inert_keys = ("cache_control", "prompt_cache_breakpoint")
     type: Literal["text"]
     text: str
 
@@ -38,7 +38,7 @@ class ImageSource(Schema):
 
 
 class ImagePart(Schema):
-    bookkeeping = TextPart.bookkeeping
+    inert_keys = TextPart.inert_keys
     type: Literal["image_url"]
     image_url: ImageSource
 
@@ -47,20 +47,20 @@ ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator=
 
 
 class CalledFunction(Schema):
-    bookkeeping = ("parsed_arguments",)
+    inert_keys = ("parsed_arguments",)
     name: str
     arguments: str = ""
 
 
 class ToolCall(Schema):
-    bookkeeping = ("index",)
+    inert_keys = ("index",)
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class Message(Schema):
-    bookkeeping = ("annotations", "parsed", "type")
+    inert_keys = ("annotations", "parsed", "type")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[ContentPart], FEW_MESSAGES, text_as_parts("text")] = []
     name: str | None = None
@@ -109,7 +109,7 @@ class PlainFormat(Schema):
 
 
 class NamedSchema(Schema):
-    bookkeeping = ("name", "description", "strict")
+    inert_keys = ("name", "description", "strict")
     definition: JsonObject = Field(alias="schema")
 
 
@@ -129,7 +129,7 @@ ResponseFormat = Annotated[
 
 
 class StreamOptions(Schema):
-    bookkeeping = ("include_obfuscation",)
+    inert_keys = ("include_obfuscation",)
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -137,7 +137,7 @@ class StreamOptions(Schema):
 class Body(GeneratingBody):
     """What the two routes share."""
 
-    bookkeeping = (
+    inert_keys = (
         "metadata",
         "prediction",
         "prompt_cache_key",

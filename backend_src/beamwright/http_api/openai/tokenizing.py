@@ -7,10 +7,10 @@ from pydantic import Field
 
 from beamwright.errors import InvalidRequestError
 from beamwright.field_checks import INT32_MAX, check_token_ids
-from beamwright.http_api.bodies import FEW_MESSAGES, JsonObject, Schema
+from beamwright.http_api.bodies import FEW_MESSAGES, Schema
 from beamwright.http_api.generation.chat_plan import prompt_of
 from beamwright.http_api.generation.keywords import Keywords
-from beamwright.http_api.generation.response import json_bytes
+from beamwright.http_api.generation.response import json_response
 from beamwright.http_api.openai.conversation import prompt_conversation
 from beamwright.http_api.openai.plans import chat_plan, completion_plan
 from beamwright.http_api.openai.schemas import ChatBody, ChatPrompt, CompletionBody, Message
@@ -49,13 +49,13 @@ async def _detokenize(request: Request) -> Response:
 @router.post("/v1/completions/render")
 async def _render_completion(request: Request) -> Response:
     plan = await with_body(request, CompletionBody, completion_plan)
-    return _json([{"token_ids": prompt} for prompt in plan.prompts])
+    return json_response([{"token_ids": prompt} for prompt in plan.prompts])
 
 
 @router.post("/v1/chat/completions/render")
 async def _render_chat(request: Request) -> Response:
     plan = await with_body(request, ChatBody, chat_plan, may_hold_images=True)
-    return _json({"token_ids": plan.prompts[0]})
+    return json_response({"token_ids": plan.prompts[0]})
 
 
 def _tokens(body: TokenizeBody, model: ServedModel) -> Response:
@@ -70,7 +70,7 @@ def _tokens(body: TokenizeBody, model: ServedModel) -> Response:
     else:
         token_ids = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
     names = model.tokenizer.pretrained.convert_ids_to_tokens
-    return _json(
+    return json_response(
         {
             "count": len(token_ids),
             "max_model_len": model.max_seq_len,
@@ -83,8 +83,4 @@ def _tokens(body: TokenizeBody, model: ServedModel) -> Response:
 def _text(body: DetokenizeBody, model: ServedModel) -> Response:
     model.adapter_for(body.model)
     check_token_ids("tokens", body.tokens, len(model.tokenizer))
-    return _json({"prompt": model.tokenizer.decode(body.tokens, skip_special_tokens=False)})
-
-
-def _json(document: JsonObject | list[JsonObject]) -> Response:
-    return Response(json_bytes(document), media_type="application/json")
+    return json_response({"prompt": model.tokenizer.decode(body.tokens, skip_special_tokens=False)})

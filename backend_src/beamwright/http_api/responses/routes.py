@@ -9,7 +9,7 @@ from beamwright.http_api.bodies import JsonObject
 from beamwright.http_api.errors import ApiError
 from beamwright.http_api.generation.chat_plan import plan_one_reply
 from beamwright.http_api.generation.keywords import Keywords
-from beamwright.http_api.generation.response import json_bytes
+from beamwright.http_api.generation.response import json_response
 from beamwright.http_api.responses.conversation import conversation_of
 from beamwright.http_api.responses.schemas import ResponsesBody
 from beamwright.http_api.responses.store import ResponseStore
@@ -31,8 +31,7 @@ async def _retrieve(response_id: str, request: Request) -> Response:
     for name, value in request.query_params.items():
         if (name, value) != ("stream", "false"):
             raise ApiError(400, f"{name[:64]} is not supported: a stored response comes whole.")
-    document = request.app.state.responses.get(response_id)
-    return Response(json_bytes(document), media_type="application/json")
+    return json_response(request.app.state.responses.get(response_id))
 
 
 @router.delete("/{response_id}")

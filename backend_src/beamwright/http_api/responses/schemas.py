@@ -16,7 +16,7 @@ from beamwright.http_api.bodies import (
 
 
 class TextPart(Schema):
-    bookkeeping = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint")
+    inert_keys = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint")
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
@@ -27,7 +27,7 @@ class RefusalPart(Schema):
 
 
 class ImagePart(Schema):
-    bookkeeping = ("prompt_cache_breakpoint",)
+    inert_keys = ("prompt_cache_breakpoint",)
     type: Literal["input_image"]
     image_url: str = Field(min_length=1)
     detail: Literal["auto", "high"] = "auto"
@@ -41,7 +41,7 @@ Content = Annotated[
 
 
 class _Item(Schema):
-    bookkeeping = ("id", "status", "phase", "parsed_arguments")
+    inert_keys = ("id", "status", "phase", "parsed_arguments")
 
 
 class MessageItem(_Item):
@@ -69,7 +69,7 @@ class ReasoningItem(_Item):
     summary: Annotated[list[TextPart], FEW_MESSAGES] = []
     content: Annotated[list[TextPart], FEW_MESSAGES] = []
     encrypted_content: str = ""
-    """Here it is the plain text."""
+    """This server does not encrypt: it is the plain text."""
 
 
 class Reference(Schema):
@@ -131,7 +131,7 @@ class SchemaFormat(Schema):
 
 
 class TextOptions(Schema):
-    bookkeeping = ("verbosity",)
+    inert_keys = ("verbosity",)
     format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(
         type="text"
     )
@@ -143,11 +143,11 @@ class ReasoningOptions(Schema):
 
 
 class StreamOptions(Schema):
-    bookkeeping = ("include_obfuscation",)
+    inert_keys = ("include_obfuscation",)
 
 
 class ResponsesBody(GeneratingBody):
-    bookkeeping = (
+    inert_keys = (
         "client_metadata",
         "max_tool_calls",  # It counts only hosted tools.
         "prompt_cache_key",

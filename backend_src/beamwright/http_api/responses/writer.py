@@ -26,7 +26,7 @@ class ResponseWriter:
         self, body: ResponsesBody, plan: ChatPlan, on_done: Callable[[JsonObject], None]
     ) -> None:
         self.plan, self._body, self._on_done = plan, body, on_done
-        self._reader = ReplyReader(plan.reading)
+        self._reader = ReplyReader(plan.layout)
         self._key = uuid.uuid4().hex
         self._output: list[JsonObject] = []
         self._response: JsonObject = body.model_dump(include=_ECHOED, by_alias=True) | {
@@ -47,7 +47,7 @@ class ResponseWriter:
             self._response["tool_choice"] = choice.mode
         self._numbers = count()
         self._kind, self._pieces = "", list[str]()
-        """Of the open item."""
+        """The kind of the output item that is being written, and its text so far."""
 
     def document(self, deltas: list[Delta], usage: Usage) -> JsonObject:
         for _ in self._advance(deltas[0]):

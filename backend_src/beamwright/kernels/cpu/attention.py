@@ -43,9 +43,9 @@ from beamwright.kernels.cpu.native.vectors import (
     count_from,
     lane_max,
     lane_sum,
-    larger,
+    maximum,
     select,
-    spread,
+    splat,
     to_floats,
 )
 from beamwright.kernels.interface import AttentionBatch
@@ -54,7 +54,7 @@ _CHUNK = 4 * BLOCK_SIZE
 _JOB_ROWS = 96
 _BLOCKS_AHEAD = 2
 _SLACK = 5.0
-"""How far a score may pass its row's peak before the sums are rescaled to a new one."""
+"""How far a score may pass its row's maximum before the sums are rescaled to a new one."""
 
 
 class _Settings(NamedTuple):
@@ -86,9 +86,9 @@ class _Scratch(NamedTuple):
     weights: Any
     zeros: Floats
     sums: Floats
-    peaks: Floats
+    maxima: Floats
     slopes: Floats
-    masses: Floats
+    denominators: Floats
     """`LANES` partial sums of weights a row."""
     gathered: Stored
     """One head of a block whose slots come from a beam's ancestors: keys, values, their scales."""
@@ -204,14 +204,14 @@ def attention_kernel(
             rows = min(most, stop * group - first)
             member = sequence + (first // group - start) * (count > 1)
             table = block_tables + member * table_width
-            lineage = ancestors + member * ANCESTOR_SPAN if readers else ancestors
-            beams = count > 1 and rows > group, shared, lineage, table_width
+            ancestor_row = ancestors + member * ANCESTOR_SPAN if readers else ancestors
+            beams = count > 1 and rows > group, shared, ancestor_row, table_width
             for head in range(kv_heads):
                 job += 1
                 if job % parts != part:
                     continue
                 queries = query + head * group * head_dim, query_stride
-                _begin(scratch, settings, queries, (sinks, slopes, head * group), first, rows)
+                _begin_job(scratch, settings, queries, (sinks, slopes, head * group), first, rows)
                 values = value_cache + head * BLOCK_SIZE * value_stride
                 # From a head's keys to their scales, and from its values, if they are int8.
                 rest, before = (kv_heads - head) * BLOCK_SIZE, 2 * head * BLOCK_SIZE
@@ -225,7 +225,7 @@ def attention_kernel(
                 own = placed + length * group, rows, biases + head * group * bias_width
                 _attend(scratch, settings, cache, following, own, length, beams)
                 results = output + head * group * value_dim
-                _finish(scratch, settings, results, heads * value_dim, first, rows)
+                _finish_job(scratch, settings, results, heads * value_dim, first, rows)
 
 
 @helper
@@ -256,29 +256,29 @@ def _end_seen(settings: _Settings, position: int, length: int) -> int:
 
 
 @helper
-def _begin(
+def _begin_job(
     scratch: _Scratch, settings: _Settings, queries: Any, by_head: Any, first: int, rows: int
 ) -> None:
     (query, stride), (sinks, slopes, first_head), padded = queries, by_head, settings.padded
     clear(scratch.sums, rows * settings.padded_value)
-    clear(scratch.masses, rows * LANES)
+    clear(scratch.denominators, rows * LANES)
     for row in range(rows):
         token, head = divmod(first + row, settings.group)
         source = query + token * stride + head * settings.head_dim
         _copy_padded(scratch.queries + row * padded, padded, source, settings.head_dim, 1.0)
         scratch.slopes[row] = slopes[first_head + head] if slopes else 0
-        scratch.peaks[row] = sinks[first_head + head] if sinks else -FLOAT_MAX
-        scratch.masses[row * LANES] = 1 if sinks else 0
+        scratch.maxima[row] = sinks[first_head + head] if sinks else -FLOAT_MAX
+        scratch.denominators[row * LANES] = 1 if sinks else 0
 
 
 @helper
-def _finish(
+def _finish_job(
     scratch: _Scratch, settings: _Settings, output: Values, stride: int, first: int, rows: int
 ) -> None:
     for row in range(rows):
         token, head = divmod(first + row, settings.group)
         target = output + token * stride + head * settings.value_dim
-        scale = 1 / lane_sum(load(scratch.masses + row * LANES, LANES))
+        scale = 1 / lane_sum(load(scratch.denominators + row * LANES, LANES))
         for at in range(0, settings.value_dim, LANES):
             sums = load(scratch.sums + row * settings.padded_value + at, LANES)
             store(target + at, settings.value_dim - at, sums * scale)
@@ -314,8 +314,8 @@ def _attend(
                     continue
                 index, span = (chunk + at) // BLOCK_SIZE, (unseen - at, end - chunk - at)
                 if is_traced and chunk + at >= shared:
-                    lineage = ancestors + beam * ANCESTOR_SPAN + (chunk + at - shared)
-                    own, ahead = _gather(scratch, settings, cache, lineage, span), 0
+                    ancestor_row = ancestors + beam * ANCESTOR_SPAN + (chunk + at - shared)
+                    own, ahead = _gather(scratch, settings, cache, ancestor_row, span), 0
                 else:
                     block, later = table[index] * stride, index + _BLOCKS_AHEAD
                     if later < blocks:
@@ -326,11 +326,11 @@ def _attend(
                 _unpack_keys(scratch, settings, own, ahead, at)
                 _unpack_values(scratch, settings, own, span, at)
             tiles = beam * height, (beam + 1) * height, first, are_beams
-            _absorb_chunk(scratch, settings, tiles, (chunk, unseen, length), biases)
+            _attend_to_chunk(scratch, settings, tiles, (chunk, unseen, length), biases)
 
 
 @helper
-def _absorb_chunk(
+def _attend_to_chunk(
     scratch: _Scratch, settings: _Settings, tiles: Any, keys: Any, biases: Floats
 ) -> None:
     (start, stop, first, are_beams), (chunk, unseen, length) = tiles, keys
@@ -353,7 +353,7 @@ def _absorb_chunk(
             visible = _end_seen(settings, position, length) - chunk
             span = _oldest_seen(settings, position) - chunk, visible
             bias = biases + head * settings.bias_width, chunk - position
-            _weigh(scratch, settings, member, row + member, span, bias)
+            _softmax_step(scratch, settings, member, row + member, span, bias)
             token, head = (token, head + 1) if head + 1 < group else (token + 1, 0)
         begin = unseen - unseen % value_pack
         depth = -(-(seen - begin) // value_pack)
@@ -387,7 +387,7 @@ def _unpack_keys(scratch: _Scratch, settings: _Settings, block: Any, ahead: int,
     keys, values, (to_key_scales, _) = block
     head_dim, padded, pack = settings.head_dim, settings.padded, per_word(scratch.keys)
     is_padded = padded > head_dim or is_int8(keys)
-    key_scales = load(as_bfloats(keys + to_key_scales), LANES) if is_int8(keys) else spread(1)
+    key_scales = load(as_bfloats(keys + to_key_scales), LANES) if is_int8(keys) else splat(1)
     for line in range(0, BLOCK_SIZE * head_dim, LANES * pack):
         prefetch(keys + ahead + line)
         prefetch(values + ahead + line)
@@ -405,7 +405,7 @@ def _unpack_values(scratch: _Scratch, settings: _Settings, block: Any, span: Any
     """Slots outside the span become zeros: one may share a word with a seen one, and hold NaN."""
     (_, values, (_, to_scales)), (first, stop) = block, span
     width, stride, pack = settings.padded_value, settings.value_stride, per_word(scratch.values)
-    scales = load(as_bfloats(values + to_scales), LANES) if is_int8(values) else spread(1)
+    scales = load(as_bfloats(values + to_scales), LANES) if is_int8(values) else splat(1)
     for slot in range(0, min(stop, BLOCK_SIZE), pack):
         source, target = values + slot * stride, scratch.values + (at + slot) * width
         for lane in range(0, width, LANES):
@@ -416,40 +416,40 @@ def _unpack_values(scratch: _Scratch, settings: _Settings, block: Any, span: Any
             else:
                 odd = load(source + stride + lane, left)
                 odd *= scales[slot + 1] if is_int8(values) else 1.0
-                even = even if slot >= first else spread(0)
-                store_pairs(target + 2 * lane, even, odd if slot + 1 < stop else spread(0))
+                even = even if slot >= first else splat(0)
+                store_pairs(target + 2 * lane, even, odd if slot + 1 < stop else splat(0))
 
 
 @helper
-def _weigh(
+def _softmax_step(
     scratch: _Scratch, settings: _Settings, member: int, row: int, span: Any, bias: Any
 ) -> None:
     """Turns the scores of a tile's member into weights. It sees that span of the chunk."""
     scores, weights = scratch.scores + member * _CHUNK, scratch.weights + member * _CHUNK
-    scale, peak, peaks = settings.scale, scratch.peaks[row], spread(-math.inf)
+    scale, row_max, maxima = settings.scale, scratch.maxima[row], splat(-math.inf)
     is_masked = span[0] > 0 or span[1] < _CHUNK
     if is_masked or settings.softcap or settings.bias_width or scratch.slopes[row]:
-        _adjust(settings, scores, scratch.slopes[row], span, bias)
+        _adjust_scores(settings, scores, scratch.slopes[row], span, bias)
         scale = 1.0
     for at in range(0, _CHUNK, LANES):
-        peaks = larger(load(scores + at, LANES) * scale, peaks)
-    mass = load(scratch.masses + row * LANES, LANES)
-    if peaks - peak > _SLACK:
-        scratch.peaks[row] = lane_max(peaks)
-        fading, peak = exp(spread(peak - scratch.peaks[row])), scratch.peaks[row]
-        mass *= fading
+        maxima = maximum(load(scores + at, LANES) * scale, maxima)
+    denominator = load(scratch.denominators + row * LANES, LANES)
+    if maxima - row_max > _SLACK:
+        scratch.maxima[row] = lane_max(maxima)
+        rescale, row_max = exp(splat(row_max - scratch.maxima[row])), scratch.maxima[row]
+        denominator *= rescale
         for at in range(row * settings.padded_value, (row + 1) * settings.padded_value, LANES):
-            store(scratch.sums + at, LANES, load(scratch.sums + at, LANES) * fading)
+            store(scratch.sums + at, LANES, load(scratch.sums + at, LANES) * rescale)
     for at in range(0, _CHUNK, LANES):
-        lowered = load(scores + at, LANES) * scale - peak
+        lowered = load(scores + at, LANES) * scale - row_max
         weight = rough_exp(lowered) if per_word(weights) > 1 else exp(lowered)
         store(weights + at, LANES, weight)
-        mass += weight
-    store(scratch.masses + row * LANES, LANES, mass)
+        denominator += weight
+    store(scratch.denominators + row * LANES, LANES, denominator)
 
 
 @helper
-def _adjust(settings: _Settings, scores: Floats, slope: float, span: Any, bias: Any) -> None:
+def _adjust_scores(settings: _Settings, scores: Floats, slope: float, span: Any, bias: Any) -> None:
     """Scales, caps, biases and masks a row's scores."""
     (biases, first_distance), (oldest, visible) = bias, span
     for at in range(0, _CHUNK, LANES):

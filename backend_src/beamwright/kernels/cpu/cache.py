@@ -20,7 +20,7 @@ from beamwright.kernels.cpu.native.pointers import (
     is_int8,
 )
 from beamwright.kernels.cpu.native.threads import share
-from beamwright.kernels.cpu.native.vectors import LANES, lane_max, lane_sum, larger, spread
+from beamwright.kernels.cpu.native.vectors import LANES, lane_max, lane_sum, maximum, splat
 
 
 def write_cache(
@@ -69,12 +69,12 @@ def _put(
 
 @helper
 def _round_head(head: Values, head_dim: int, target: Stored, scale: Any) -> None:
-    peaks, faults = spread(0), spread(0)
+    peaks, faults = splat(0), splat(0)
     for at in range(0, head_dim, LANES):
         values = load(head + at, head_dim - at)
-        peaks, faults = larger(larger(values, 0 - values), peaks), faults + 0 * values
+        peaks, faults = maximum(maximum(values, 0 - values), peaks), faults + 0 * values
     # A byte cannot hold NaN, so the scale carries it.
-    store(scale, 1, spread(lane_max(peaks)) * (1 / 127) + lane_sum(faults))
+    store(scale, 1, splat(lane_max(peaks)) * (1 / 127) + lane_sum(faults))
     step = load(scale, 1)[0]
     for at in range(0, head_dim, LANES):
         store(target + at, head_dim - at, load(head + at, head_dim - at) / (step if step else 1.0))

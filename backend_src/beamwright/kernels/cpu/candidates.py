@@ -14,7 +14,7 @@ from beamwright.kernels.cpu.native.launch import Kernel, count_parts
 from beamwright.kernels.cpu.native.memory import load_logits
 from beamwright.kernels.cpu.native.pointers import Floats, Ints, Longs
 from beamwright.kernels.cpu.native.threads import share
-from beamwright.kernels.cpu.native.vectors import LANES, bits_of, first_lane, from_bits, spread
+from beamwright.kernels.cpu.native.vectors import LANES, bits_of, first_lane, from_bits, splat
 
 _LOW_32 = 2**32 - 1
 _NOTHING = (-0x7F800001 << 32) | _LOW_32
@@ -84,14 +84,14 @@ def _scan(piece: Floats, length: int, offset: float, index: int, heap: Longs, co
     worst = _score_of(heap[0])
     for start in range(0, length, LANES):
         sums = load_logits(piece + start, length - start) + offset
-        hopeful = sums > worst
-        while hopeful:
-            lane = first_lane(hopeful)
+        contenders = sums > worst
+        while contenders:
+            lane = first_lane(contenders)
             # Adding zero turns -0.0 into 0.0, with which it ties.
             bits: Any = np.int64(np.int32(bits_of(sums + 0.0)[lane]))
             _replace_worst(heap, count, _flip(bits) << 32 | _LOW_32 - (index + start + lane))
             worst = _score_of(heap[0])
-            hopeful &= hopeful - 1 & (sums > worst)
+            contenders &= contenders - 1 & (sums > worst)
 
 
 @helper
@@ -102,7 +102,7 @@ def _flip(bits: int) -> int:
 
 @helper
 def _score_of(candidate: int) -> float:
-    return from_bits(bits_of(spread(0)) + _flip(candidate >> 32))[0]
+    return from_bits(bits_of(splat(0)) + _flip(candidate >> 32))[0]
 
 
 @outlined_helper

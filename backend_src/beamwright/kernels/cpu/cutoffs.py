@@ -19,9 +19,9 @@ from beamwright.kernels.cpu.native.vectors import (
     count_lanes,
     lane_max,
     lane_sum,
-    larger,
+    maximum,
     select,
-    spread,
+    splat,
     to_doubles,
 )
 
@@ -61,12 +61,14 @@ def _find_cutoffs(
             if 0 < top_k[index] < vocab:
                 cutoff = _search(row, vocab, scratch, cutoff, peak, 0.0, to_double(top_k[index]))
             if top_p[index] < 1:
-                sharpness = min(1 / temperature, FLOAT_MAX)
-                total = _weigh(row, vocab, cutoff, peak, sharpness)
+                inv_temperature = min(1 / temperature, FLOAT_MAX)
+                total = _mass_above(row, vocab, cutoff, peak, inv_temperature)
                 # Tokens this light, all together, weigh half of what is to be cut.
                 light = (1 - to_double(top_p[index])) * total / (2 * vocab)
-                low = max(cutoff, peak + math.log(light) / sharpness)
-                cutoff = _search(row, vocab, scratch, low, peak, sharpness, top_p[index] * total)
+                low = max(cutoff, peak + math.log(light) / inv_temperature)
+                cutoff = _search(
+                    row, vocab, scratch, low, peak, inv_temperature, top_p[index] * total
+                )
             if min_p[index] > 0:
                 least = peak + temperature * math.log(to_double(min_p[index]))
                 cutoff = max(cutoff, _round_up(least))
@@ -82,46 +84,54 @@ def _round_up(value: float) -> float:
 
 @outlined_helper
 def _search(
-    row: Floats, count: int, scratch: Floats, low: float, peak: float, sharpness: float, need: float
+    row: Floats,
+    count: int,
+    scratch: Floats,
+    low: float,
+    peak: float,
+    inv_temperature: float,
+    need: float,
 ) -> float:
     """The largest logit from `low` up such that it and those above it weigh at least `need`."""
-    count, low, high = _keep(row, count, scratch, low, math.inf)
+    count, low, high = _gather_range(row, count, scratch, low, math.inf)
     while low < high:
         pivot = to_double(np.float32((low + high) / 2))
         pivot = pivot if pivot > low else high
-        above = _weigh(scratch, count, pivot, peak, sharpness)
+        above = _mass_above(scratch, count, pivot, peak, inv_temperature)
         if above >= need:
             low, high = pivot, math.inf
         else:
             need, high = need - above, pivot
-        count, low, high = _keep(scratch, count, scratch, low, high)
+        count, low, high = _gather_range(scratch, count, scratch, low, high)
     return low
 
 
 @outlined_helper
-def _weigh(values: Floats, count: int, least: float, peak: float, sharpness: float) -> float:
-    """Sums exp((value - peak) * sharpness) from `least` up, which at sharpness 0 is a count."""
-    total, found = to_doubles(spread(0)), 0
+def _mass_above(
+    values: Floats, count: int, least: float, peak: float, inv_temperature: float
+) -> float:
+    """Sums exp((value - peak) * inv_temperature) from `least` up. At 0, that counts them."""
+    total, found = to_doubles(splat(0)), 0
     for start in range(0, count, LANES):
         logits = load_logits(values + start, count - start)
         chosen = logits >= least
         found += count_lanes(chosen)
-        if sharpness:
-            total += to_doubles(select(chosen, exp((logits - peak) * sharpness), 0))
-    return lane_sum(total) if sharpness else found
+        if inv_temperature:
+            total += to_doubles(select(chosen, exp((logits - peak) * inv_temperature), 0))
+    return lane_sum(total) if inv_temperature else found
 
 
 @outlined_helper
-def _keep(
+def _gather_range(
     values: Floats, count: int, kept: Floats, least: float, below: float
 ) -> tuple[int, float, float]:
     """Gathers the values in a range, and returns their count, the smallest and the largest."""
-    found, negated_low, high = 0, spread(-math.inf), spread(-math.inf)
+    found, negated_low, high = 0, splat(-math.inf), splat(-math.inf)
     for start in range(0, count, LANES):
         logits = load_logits(values + start, count - start)
         chosen = (logits >= least) & (logits < below)
-        negated_low = larger(select(chosen, 0 - logits, -math.inf), negated_low)
-        high = larger(select(chosen, logits, -math.inf), high)
+        negated_low = maximum(select(chosen, 0 - logits, -math.inf), negated_low)
+        high = maximum(select(chosen, logits, -math.inf), high)
         store(kept + found, LANES, compress(chosen, logits))
         found += count_lanes(chosen)
     return found, to_double(-lane_max(negated_low)), to_double(lane_max(high))

@@ -11,7 +11,7 @@ from beamwright.kernels.cpu.native.launch import Kernel
 from beamwright.kernels.cpu.native.memory import load, store
 from beamwright.kernels.cpu.native.pointers import Values
 from beamwright.kernels.cpu.native.threads import share
-from beamwright.kernels.cpu.native.vectors import LANES, lane_sum, multiply_add, spread
+from beamwright.kernels.cpu.native.vectors import LANES, lane_sum, multiply_add, splat
 
 
 def add_rms_norm(update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -68,7 +68,7 @@ def head_norm_kernel(
 
 @helper
 def _normalize(row: Values, width: int, weight: Values, epsilon: float, output: Values) -> None:
-    squares = spread(0)
+    squares = splat(0)
     for at in range(0, width, LANES):
         values = load(row + at, width - at)
         squares = multiply_add(values, values, squares)

@@ -39,11 +39,11 @@ class LayerStack:
         self._layers, self._final_norm = layers, final_norm
         self._scratch = max(piece.scratch_words for piece in _pieces(layers))
         self._programs: dict[bool, Program] = {}
-        self._moves = PackedLinear.moves
+        self._relocations = PackedLinear.relocations
 
     def _program(self, has_adapters: bool) -> Program:
-        if self._moves != PackedLinear.moves:
-            self._programs, self._moves = {}, PackedLinear.moves
+        if self._relocations != PackedLinear.relocations:
+            self._programs, self._relocations = {}, PackedLinear.relocations
         if has_adapters not in self._programs:
             self._programs[has_adapters] = self._encode(has_adapters)
         return self._programs[has_adapters]
@@ -57,7 +57,10 @@ class LayerStack:
 
     @staticmethod
     def fits(layers: Sequence[LlamaLayer]) -> bool:
-        """Between kernels nothing pads a row to whole words, or puts it in another order."""
+        """Whether one program can run these layers.
+
+        It cannot pad or reorder a row between kernels.
+        """
         for linear in _linears(layers):
             if isinstance(linear, JoinedLinear):
                 if not all(isinstance(piece, QuantizedLinear) for piece in linear.pieces):

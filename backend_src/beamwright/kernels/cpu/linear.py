@@ -26,7 +26,7 @@ from beamwright.kernels.cpu.native.pointers import (
 )
 from beamwright.kernels.cpu.native.threads import share
 from beamwright.kernels.cpu.native.tiles import PANEL, TILE_ROWS, fill_panels, multiply_tile
-from beamwright.kernels.cpu.native.vectors import LANES, spread
+from beamwright.kernels.cpu.native.vectors import LANES, splat
 from beamwright.kernels.cpu.quantized_linear import QuantizedLinear, QuantizedPanels
 from beamwright.kernels.quantized import Quantized, row_chunks
 
@@ -34,7 +34,7 @@ _BLOCK_WORDS = 2**16
 """Input that is multiplied by every panel before more is read: it should stay in level 2."""
 _LEAST_BLOCK_ROWS = 96
 _MOST_STREAMED_ROWS = 4
-"""This few wait only for memory, which the processor's own prefetcher then reads faster."""
+"""Up to this many rows, memory is the limit, and the processor's own prefetcher is faster."""
 _RUN_TERMS = 64
 """Float32 logits are summed this many terms at a time. One long sum rounds every term at the
 logit's size, which is near 100 in GPT-2 and puts its log-probabilities off by 1e-4."""
@@ -44,7 +44,7 @@ _NARROW = (torch.bfloat16, torch.float16)
 class PackedLinear:
     """Holds the only copy of a weight, as the panels that `native.tiles` describes."""
 
-    moves = 0
+    relocations = 0
     """How often any weight has had to move, which leaves the programs that hold it stale."""
     scratch_words = 0
 
@@ -79,12 +79,15 @@ class PackedLinear:
             _fill(self._panels, weight)
         else:
             self._panels = _pack(weight[None])[0]
-            PackedLinear.moves += 1
+            PackedLinear.relocations += 1
         if self._bias is not None and bias is not None:
             self._bias.copy_(bias)
 
     def calls(self, rows: Any, inputs: Any, output: Any, scratch: Any) -> Iterator[Call]:
-        """For a program: `inputs` must fill whole words."""
+        """The kernel calls of this layer, for a `Program`.
+
+        Rows of `inputs` must fill whole words.
+        """
         yield _multiply, (*self._weight(), rows, None, inputs, output, None)
 
     def _weight(self) -> tuple[Any, ...]:
@@ -147,7 +150,7 @@ def _fill(panels: Tensor, weight: Tensor) -> None:
 
 
 def _padded(matrix: Tensor) -> Tensor:
-    """To whole words."""
+    """Pads each row to whole 32-bit words."""
     padding = -matrix.shape[1] % (4 // matrix.itemsize)
     return functional.pad(matrix, (0, padding)) if padding else matrix
 
@@ -204,7 +207,7 @@ def _multiply_rows(
         for index in share(-(-columns // PANEL), part, parts):
             panel, column = panels + index * depth * line, index * PANEL
             for lane in range(0, PANEL, LANES):
-                start = load(bias + column + lane, columns - column - lane) if bias else spread(0)
+                start = load(bias + column + lane, columns - column - lane) if bias else splat(0)
                 store(initial + lane, LANES, start)
             for tile in range(tiles):
                 row = first_row + tile * height

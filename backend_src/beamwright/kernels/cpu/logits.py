@@ -16,9 +16,9 @@ from beamwright.kernels.cpu.native.vectors import (
     LANES,
     lane_max,
     lane_sum,
-    larger,
+    maximum,
     select,
-    spread,
+    splat,
     to_doubles,
 )
 
@@ -51,10 +51,10 @@ def log_softmax(logits: Tensor, output: Tensor | None = None) -> Tensor:
 @outlined_helper
 def largest_logit(row: Floats, vocab: int) -> float:
     """NaN if the row holds NaN or plus infinity."""
-    largest, sound = spread(-math.inf), _ALL_LANES
+    largest, sound = splat(-math.inf), _ALL_LANES
     for token in range(0, vocab, LANES):
         logits = load_logits(row + token, vocab - token)
-        largest = larger(logits, largest)
+        largest = maximum(logits, largest)
         sound &= logits < math.inf
     return lane_max(largest) if sound == _ALL_LANES else math.nan
 
@@ -137,7 +137,7 @@ def _log_softmax(
 ) -> None:
     for index in share(rows, part, parts):
         row = logits + index * vocab
-        largest, total = largest_logit(row, vocab), to_doubles(spread(0))
+        largest, total = largest_logit(row, vocab), to_doubles(splat(0))
         for token in range(0, vocab, LANES):
             total += to_doubles(exp(load_logits(row + token, vocab - token) - largest))
         log_total = math.log(lane_sum(total))

@@ -13,7 +13,7 @@ from beamwright.kernels.cpu.native.pointers import (
     local_floats,
     values_at,
 )
-from beamwright.kernels.cpu.native.vectors import LANES, lane_sum, multiply_add, spread
+from beamwright.kernels.cpu.native.vectors import LANES, lane_sum, multiply_add, splat
 from beamwright.kernels.packed_adapter import ENTRY_WORDS, OFFSET_BYTES
 
 _RANKS_IN_PASS = 256
@@ -66,7 +66,7 @@ def _shrink(row: Values, down: Values, features: int, rank: int, low: Floats) ->
         line_b = down + min(first + 1, rank - 1) * features
         line_c = down + min(first + 2, rank - 1) * features
         line_d = down + min(first + 3, rank - 1) * features
-        a = b = c = d = spread(0)
+        a = b = c = d = splat(0)
         for at in range(0, features, LANES):
             left = features - at
             values = load(row + at, left)
@@ -82,9 +82,9 @@ def _shrink(row: Values, down: Values, features: int, rank: int, low: Floats) ->
 def _expand(low: Floats, up: Values, width: int, rank: int, target: Values) -> None:
     for at in range(0, width, _SIDE_BY_SIDE * LANES):
         left = width - at
-        a = b = c = d = spread(0)
+        a = b = c = d = splat(0)
         for index in range(rank):
-            line, weight = up + index * width + at, spread(low[index])
+            line, weight = up + index * width + at, splat(low[index])
             a = multiply_add(weight, load(line, left), a)
             b = multiply_add(weight, load(line + LANES, left - LANES), b)
             c = multiply_add(weight, load(line + 2 * LANES, left - 2 * LANES), c)

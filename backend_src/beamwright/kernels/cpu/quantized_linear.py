@@ -45,9 +45,9 @@ from beamwright.kernels.cpu.native.vectors import (
     LANES,
     lane_max,
     lane_sum,
-    larger,
+    maximum,
     multiply_add,
-    spread,
+    splat,
 )
 from beamwright.kernels.quantized import BITS, FACTORS, OWN_GROUP, UNIT_SPAN, Quantized
 
@@ -58,7 +58,10 @@ _STREAM_AHEAD = 2048
 """Bytes between what a single tile reads and what it prefetches."""
 _FACTOR_TYPES = (torch.float16, torch.bfloat16, torch.int8, torch.float32)
 _SCALES, _ZEROS, _OFFSETS, _SCALE_UNITS, _OFFSET_UNITS = range(0, 3 * len(FACTORS), 3)
-"""Where the table of factors has each one's start in a panel, type, and steps an entry."""
+"""Rows of the table of factors.
+
+Each gives a factor's start in a panel, its type, and the steps that one entry covers.
+"""
 
 
 def new_scratch(rows: int, row_words: int) -> Tensor:
@@ -71,11 +74,11 @@ class _Pass(NamedTuple):
     form: Form
     steps: int
     table: Tensor | None
-    """Of the factors, unless the form has its own scales."""
+    """The table of factors. None if the form has its own scales."""
 
     @property
     def row_words(self) -> int:
-        """Of a row of input, as `_round_inputs` leaves it."""
+        """The words of one input row, as `_round_inputs` writes it."""
         return self.steps * (self.form.step_words + STEP_EXTRAS)
 
 
@@ -125,7 +128,7 @@ class QuantizedPanels:
                 fill_panels(panels, matrix)
 
     def rows(self, rows: Tensor) -> Quantized:
-        """Of the first group."""
+        """These rows of the first group's weight."""
         panels, lanes = rows // PANEL, rows % PANEL
         found: dict[str, Any] = {
             name: plane[0, panels, :, lanes].contiguous() for name, plane in self._planes.items()
@@ -194,7 +197,10 @@ class QuantizedLinear:
     def calls(
         self, rows: Any, inputs: Any, output: Any, scratch: Any, first: int = 0, width: int = 0
     ) -> Iterator[Call]:
-        """For a program. The results may be columns from `first` on, in rows of `width`."""
+        """The kernel calls of this layer, for a `Program`.
+
+        The results fill the columns from `first` on, in rows of `width`.
+        """
         way = self._panels.usual
         yield self._panels.round_call(way, rows, inputs, scratch)
         places = first, width or self.out_features
@@ -210,7 +216,7 @@ class QuantizedLinear:
 
 @helper
 def _row_in(scratch: Floats, row: int, steps: int, row_words: int) -> Floats:
-    """Its first step. A tile's rows lie together, a step at a time."""
+    """The address of a row's first step. The rows of a tile are interleaved step by step."""
     return scratch + (row // PACKED_ROWS * steps * PACKED_ROWS + row % PACKED_ROWS) * row_words
 
 
@@ -235,12 +241,12 @@ def _round_inputs(
         )
         for _ in range(steps):
             first = load(source, LANES)
-            second = load(source + LANES, LANES) if step > LANES else spread(0)
+            second = load(source + LANES, LANES) if step > LANES else splat(0)
             if words == step:
                 store(target, LANES, first)
                 store(target + LANES, step - LANES, second)
             else:
-                peak = lane_max(larger(larger(first, 0 - first), larger(second, 0 - second)))
+                peak = lane_max(maximum(maximum(first, 0 - first), maximum(second, 0 - second)))
                 inverse = 127 / peak if peak > 1e-30 else 0.0
                 first, second = nearest(first * inverse), nearest(second * inverse)
                 total = lane_sum(first + second)
@@ -302,7 +308,7 @@ def _multiply(
                         start = (
                             load(bias + column + lane, columns - column - lane)
                             if bias
-                            else spread(0)
+                            else splat(0)
                         )
                         for member in range(rows):
                             total, step_sum = start, left + (member + 1) * row_words + -1

@@ -73,20 +73,20 @@ def _gumbel_max(
     row: Floats, vocab: int, peak: float, temperature: float, cutoff: float, key: int
 ) -> int:
     """Takes logarithms only for the few tokens that a cheap bound leaves a chance of winning."""
-    sharpness, cutoff = min(1 / temperature, FLOAT_MAX), max(cutoff, -FLOAT_MAX)
+    inv_temperature, cutoff = min(1 / temperature, FLOAT_MAX), max(cutoff, -FLOAT_MAX)
     # The largest logit scores above this even with the least noise.
     winner, best = 0, -4.0
     for start in range(0, vocab, LANES):
         logits = load_logits(row + start, vocab - start)
-        hopeful = logits >= cutoff
-        if not hopeful:
+        contenders = logits >= cutoff
+        if not contenders:
             continue
         hashes = _mix(_mix(count_from(start) ^ key) + (key >> 32))
-        bounds = multiply_add(logits - peak, sharpness, _most_noise(hashes))
-        hopeful &= bounds > best - _ROUNDING_MARGIN
-        while hopeful:
-            lane = first_lane(hopeful)
-            hopeful &= hopeful - 1
+        bounds = multiply_add(logits - peak, inv_temperature, _noise_bound(hashes))
+        contenders &= bounds > best - _ROUNDING_MARGIN
+        while contenders:
+            lane = first_lane(contenders)
+            contenders &= contenders - 1
             noise = -math.log(-math.log1p(-(hashes[lane] + 0.5) / 2**32))
             score = (logits[lane] - peak) / temperature + noise
             if score > best:
@@ -102,7 +102,7 @@ def _mix(value: Lanes) -> Lanes:
 
 
 @helper
-def _most_noise(hashes: Lanes) -> Lanes:
+def _noise_bound(hashes: Lanes) -> Lanes:
     """The noise is at most -log(u), and a float's bits, read as an integer, bound its logarithm."""
     scaled_log = to_floats(bits_of(to_floats(hashes) + 0.5))
     return multiply_add(scaled_log, -_LN2 / 2**23, (127 + 32) * _LN2)

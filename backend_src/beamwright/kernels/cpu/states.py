@@ -21,7 +21,7 @@ from beamwright.kernels.cpu.native.pointers import (
     prefetch,
 )
 from beamwright.kernels.cpu.native.threads import share
-from beamwright.kernels.cpu.native.vectors import LANES, multiply_add, spread
+from beamwright.kernels.cpu.native.vectors import LANES, multiply_add, splat
 from beamwright.kernels.interface import StateBatch
 
 _STRIP = 2 * LANES
@@ -87,13 +87,13 @@ def _convolve(
         kept, after = before + (owner * (taps - 1) + offset) * width, states + target * slot_stride
         for at in range(0, width, LANES):
             left = width - at
-            total = load(bias + at, left) if bias else spread(0)
+            total = load(bias + at, left) if bias else splat(0)
             for tap in range(taps):
                 back = taps - 1 - tap
                 if back <= offset:
                     seen = load(inputs + (token - back) * width + at, left)
                 else:
-                    seen = load(kept + tap * width + at, left) if has_state else spread(0)
+                    seen = load(kept + tap * width + at, left) if has_state else splat(0)
                 total = multiply_add(seen, load(weight + tap * width + at, left), total)
                 if tap and target >= 0:
                     store(after + (tap - 1) * width + at, left, seen)
@@ -123,7 +123,7 @@ def _scan(
     slot_stride: int,
     output: Floats,
 ) -> None:
-    strip, fading = local_floats(key_dim * _STRIP), local_floats(key_dim + LANES)
+    strip, rescale = local_floats(key_dim * _STRIP), local_floats(key_dim + LANES)
     size, held = key_dim * value_dim, (strip, _STRIP)
     for job in range(part, sequences * heads, parts):
         sequence, head = divmod(job, heads)
@@ -145,18 +145,20 @@ def _scan(
                 written = states + writes[token] * slot_stride + place, value_dim
                 target = written if writes[token] >= 0 else held
                 if rates:
-                    _fade(source, target, rates + place, value_dim, decay + by_value, key_dim, left)
+                    _decay_state(
+                        source, target, rates + place, value_dim, decay + by_value, key_dim, left
+                    )
                     source = target
                 for row in range(0, key_dim, LANES):
-                    logs = spread(0 if rates else decay[entry])
+                    logs = splat(0 if rates else decay[entry])
                     if decay_dim > 1 and not rates:
                         logs = load(decay + entry * key_dim + row, key_dim - row)
-                    store(fading + row, LANES, exp(logs))
+                    store(rescale + row, LANES, exp(logs))
                 update = _load_strip(value + by_value, left)
                 if beta:
-                    low, high = _recall(source, key + by_key, fading, key_dim, left)
+                    low, high = _read_state(source, key + by_key, rescale, key_dim, left)
                     update = (update[0] - low) * beta[entry], (update[1] - high) * beta[entry]
-                vectors = query + by_key, key + by_key, fading
+                vectors = query + by_key, key + by_key, rescale
                 result = _advance(source, target, vectors, update, key_dim, left)
                 _store_strip(output + by_value, left, result)
                 source = target
@@ -174,7 +176,7 @@ def _store_strip(target: Floats, left: int, strip: Any) -> None:
 
 
 @helper
-def _fade(
+def _decay_state(
     source: Any, target: Any, rates: Floats, stride: int, steps: Floats, rows: int, left: int
 ) -> None:
     """Mamba's decay, which differs for every element. A state is a (pointer, stride) pair."""
@@ -187,11 +189,11 @@ def _fade(
 
 
 @helper
-def _recall(source: Any, key: Floats, fading: Floats, rows: int, left: int) -> Any:
+def _read_state(source: Any, key: Floats, rescale: Floats, rows: int, left: int) -> Any:
     """key @ the faded state."""
-    low, high = spread(0), spread(0)
+    low, high = splat(0), splat(0)
     for row in range(rows):
-        factor, line = key[row] * fading[row], _load_strip(source[0] + row * source[1], left)
+        factor, line = key[row] * rescale[row], _load_strip(source[0] + row * source[1], left)
         low, high = multiply_add(line[0], factor, low), multiply_add(line[1], factor, high)
     return low, high
 
@@ -199,11 +201,11 @@ def _recall(source: Any, key: Floats, fading: Floats, rows: int, left: int) -> A
 @helper
 def _advance(source: Any, target: Any, vectors: Any, update: Any, rows: int, left: int) -> Any:
     """Writes the next state, and returns query @ it."""
-    (query, key, fading), low, high = vectors, spread(0), spread(0)
+    (query, key, rescale), low, high = vectors, splat(0), splat(0)
     for row in range(rows):
         line = _load_strip(source[0] + row * source[1], left)
-        first = multiply_add(update[0], key[row], line[0] * fading[row])
-        second = multiply_add(update[1], key[row], line[1] * fading[row])
+        first = multiply_add(update[0], key[row], line[0] * rescale[row])
+        second = multiply_add(update[1], key[row], line[1] * rescale[row])
         low, high = multiply_add(first, query[row], low), multiply_add(second, query[row], high)
         _store_strip(target[0] + row * target[1], left, (first, second))
     return low, high

@@ -210,7 +210,7 @@ def _attend(
             key_tile = _read(keys_at, found, dims, HEAD_DIM, HEAD_DIM)
             value_tile = _read(values_at, found, value_dims, VALUE_DIM, VALUE_STRIDE)
             scores, unit = _scaled(_dot(queries, key_tile), scale, SOFTCAP)
-            largest, total, mixed = _absorb(scores, unit, value_tile, largest, total, mixed)
+            largest, total, mixed = _softmax_step(scores, unit, value_tile, largest, total, mixed)
     for first_key in range(start, stop - clear, KEYS):
         keys = first_key + tl.where(first_key >= clear_start, clear, 0) + tl.arange(0, KEYS)
         # Slots past the end are never loaded: a weight of 0 would not cancel their NaN.
@@ -236,7 +236,7 @@ def _attend(
         else:
             seen = (keys < stop)[None, :]
         scores = tl.where(seen, scores, float("-inf"))
-        largest, total, mixed = _absorb(scores, unit, value_tile, largest, total, mixed)
+        largest, total, mixed = _softmax_step(scores, unit, value_tile, largest, total, mixed)
 
     mixed /= total[:, None]
     results = tokens * kv_heads * GROUP + heads
@@ -350,7 +350,10 @@ def _dot(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
 def _scaled(
     scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """With the factor that turns them into powers of 2, which a later multiply-add applies free."""
+    """Returns the scores, and the factor that turns them into exponents of 2.
+
+    A later multiply-add applies that factor at no cost.
+    """
     if SOFTCAP > 0:
         scores, unit = _tanh(scores * (scale / SOFTCAP)), SOFTCAP * LOG2_E
     else:
@@ -368,7 +371,7 @@ def _tanh(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _absorb(
+def _softmax_step(
     scores: tl.tensor,
     unit: tl.tensor,
     values: tl.tensor,

@@ -98,7 +98,10 @@ def padded(dim: int) -> int:
 
 
 def _tiles(dtype: torch.dtype, padded_dim: int, group: int) -> tuple[Tile, Tile]:
-    """For prompts and for decoding. They fit the registers, and any card's 99 KiB shared."""
+    """The tiles for prompts and for decoding.
+
+    They fit the registers, and the 99 KiB of shared memory that any supported card has.
+    """
     if padded_dim > 512:
         prompt = decode = Tile(16, 16, 8, 1)
     elif dtype == torch.float32:

@@ -181,7 +181,7 @@ def _store_scales(
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Also returns them. Heads that the cache does not have are passed over."""
+    """Stores the scales and returns them. Heads that the cache does not have are skipped."""
     slot, heads, block_stride = place
     scales = (peaks * (1 / 127)).to(tl.bfloat16)
     start = cache + slot // BLOCK_SIZE * block_stride + KV_HEADS * BLOCK_SIZE * HEAD_DIM

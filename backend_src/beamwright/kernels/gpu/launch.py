@@ -62,5 +62,5 @@ def dense(*tensors: Tensor) -> list[Tensor]:
 
 @triton.jit
 def program_index(AXIS: tl.constexpr) -> tl.tensor:
-    """As int64, since an offset into a cache or into logits may pass 2**31."""
+    """The program's id as int64, since an offset into a cache or into logits may pass 2**31."""
     return tl.program_id(AXIS).to(tl.int64)

@@ -15,7 +15,7 @@ from beamwright.kernels.quantized import BITS, FACTORS, UNIT_SPAN, Quantized
 from beamwright.kernels.reference.linear import QuantizedLinear
 
 FEW_ROWS = 16
-"""For each weight. Up to this a step waits only for memory, and narrow tiles fill the card."""
+"""Up to this many rows for each weight, memory is the limit, and narrow tiles fill the card."""
 _FIRST_WITH_FP8 = 89
 _UNIT_SPAN = tl.constexpr(UNIT_SPAN)
 
@@ -66,7 +66,7 @@ def quantized_product(
 
 
 def takes_fp8_products(weight: Quantized, dtype: torch.dtype) -> bool:
-    """Then the inputs are rounded to FP8 too, with a scale for each 128 of a row."""
+    """Whether to multiply in FP8. The inputs are then rounded too, with a scale for each 128."""
     is_coarse = weight.group % 128 == 0 or weight.group == weight.shape[-1]
     return weight.kind == "fp8" and dtype != torch.float32 and is_coarse and has_fp8_products()
 
@@ -172,7 +172,11 @@ def _factor(
 def _values(
     packed: tl.tensor, BITS: tl.constexpr, IS_FLOAT: tl.constexpr, CENTER: tl.constexpr
 ) -> tl.tensor:
-    """As float32. A small float's bits go to the same places in a half, which is then too small."""
+    """Unpacks codes to float32.
+
+    An FP8 or FP4 code is read as the bits of a float16, which comes out too small by a fixed
+    factor.
+    """
     codes = packed.to(tl.int32)
     if BITS == 4:
         codes = tl.interleave(codes & 15, codes >> 4)

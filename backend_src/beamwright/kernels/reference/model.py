@@ -118,7 +118,7 @@ def scan(
 
 
 def _sequences(batch: StateBatch, states: Tensor) -> Iterator[tuple[range, Tensor]]:
-    """Each one's tokens, and the state that it starts from."""
+    """Each sequence's tokens, and the state that it starts from."""
     for span, slot in zip(pairwise(batch.query_starts.tolist()), batch.reads.tolist(), strict=True):
         yield range(*span), states[slot] if slot >= 0 else torch.zeros_like(states[0])
 

@@ -20,7 +20,7 @@ class AttentionLayer:
     has_sinks: bool = False
     has_slopes: bool = False
     num_biases: int = 0
-    """For each head, by distance."""
+    """The number of relative position biases for each head."""
     has_cross_attention: bool = False
     is_latent: bool = False
     """A value is the start of its key, and is not kept apart."""
@@ -65,7 +65,7 @@ class ScanLayer(NamedTuple):
 
 
 class Layers(NamedTuple):
-    """In the order in which a forward pass calls them."""
+    """A model's cached layers, in the order in which a forward pass calls them."""
 
     attention: tuple[AttentionLayer, ...] = ()
     states: tuple[ConvLayer | ScanLayer, ...] = ()

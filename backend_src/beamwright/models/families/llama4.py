@@ -13,7 +13,9 @@ from beamwright.models.weights.experts import GroupedExperts
 
 @replaces("Llama4TextAttention.forward", "llama4")
 def attend(calls: LayerCalls, stock: Any, *arguments: Any, **named: Any) -> Any:
-    """It adds the cache's length to each token's index, to tune the attention's temperature."""
+    """The stock method adds the cache's length to each token's index, to tune the
+    attention's temperature.
+    """
     positions = calls.step.positions
     named["cache"] = SimpleNamespace(
         get_seq_length=lambda _: positions - torch.arange(len(positions), device=positions.device),

@@ -41,7 +41,7 @@ class Stack:
     head_dim: int
     scale: float
     biases: Callable[[], Tensor] | None = None
-    """Of self-attention, by distance, as `paged_attention` takes them."""
+    """Self-attention's relative position biases, as `paged_attention` takes them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ class Entry(Protocol):
 
 
 class AdapterDirectory:
-    """Any thread may call it. An id is given out again once its adapter has been collected."""
+    """Thread-safe. An id is given out again once its adapter has been garbage collected."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

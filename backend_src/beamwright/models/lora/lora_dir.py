@@ -33,7 +33,7 @@ class LoraDir:
         return found
 
     def read(self, adapter_folder: Path) -> dict[str, tuple[Tensor, Tensor]]:
-        """Never from a pickle, whose size does not bound the memory that it takes."""
+        """Reads only safetensors: a pickle's size does not bound the memory that it takes."""
         # From a copy: a mapped file that a trainer saves over would crash the process.
         with tempfile.TemporaryDirectory(prefix="beamwright-lora-") as copy:
             for name, limit in self._limits.items():

@@ -53,7 +53,10 @@ class AdapterStore:
         most_bytes = 4 * self._capacity
         self._lora_dir = LoraDir(str(config.lora_dir), most_bytes) if config.lora_dir else None
         self._costs: dict[str, int] = {}
-        """Of the adapters from `lora_dir`. Those of the start had room made for them."""
+        """The bytes of each adapter from `lora_dir`.
+
+        Those given at start-up have their own room.
+        """
         self._changing = threading.Lock()
 
     @property
@@ -93,7 +96,7 @@ class AdapterStore:
             logger.info(f"Adapter {name} is unloaded.")
 
     def adapter_for(self, sampling: SamplingConfig) -> Adapter | None:
-        """Any thread may call this."""
+        """Safe to call from any thread."""
         task_id, weights, config = (
             sampling.lora_task_id,
             sampling.lora_weights,

@@ -26,7 +26,7 @@ _FAMILY = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 
 
 def can_fuse(model: Any, layers: Layers) -> bool:
-    """For a model of a tested type, whose wrapper is known to leave the logits alone."""
+    """Asked only of tested model types, whose wrapper is known to leave the logits alone."""
     decoder = model.get_decoder()
     shards = filter(None, map(shard_of, getattr(decoder, "layers", decoder).modules()))
     return (

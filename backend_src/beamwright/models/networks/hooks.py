@@ -24,7 +24,7 @@ class TokenHooks:
 
     @contextmanager
     def applying(self, given: Given, has_long_rope: Tensor | None) -> Iterator[None]:
-        """Both are as in `StepInputs`."""
+        """The arguments mean what their namesakes in `StepInputs` do."""
         with ExitStack() as hooks:
             if given:
                 put = self._embedding.register_forward_hook(

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 Convert = Callable[[nn.Module, str, Tensor], Tensor | None]
-"""From a layer, a weight's name and its value. None leaves it as it is."""
+"""Takes a layer, a weight's name and its value. Returns the new value, or None to keep it."""
 
 
 def converting(convert: Convert) -> AbstractContextManager[Any]:
-    """Of several at once, the first to be entered acts first."""
+    """Applies `convert` to each weight that loads. When nested, the outermost acts first."""
 
     def register(module: nn.Module, name: str, weight: Any) -> Any:
         if (converted := convert(module, name, weight)) is None:

@@ -74,7 +74,7 @@ class Projection(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For the stock modules that look inside their layers."""
+        """The plain weight, for stock modules that look inside their layers."""
         return _Unpacked(self)
 
     def assign(self, changes: Sequence[tuple["Part", str, Tensor]]) -> None:

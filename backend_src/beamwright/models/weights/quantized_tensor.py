@@ -69,7 +69,7 @@ class QuantizedTensor(Tensor):
         return QuantizedTensor(weight, self.dtype, self.is_transposed)
 
     def _axis(self, dim: int) -> int:
-        """In `weight`, from its end: -1 is the inputs."""
+        """The axis of `weight` that `dim` means, counted from the end: -1 is the inputs."""
         axis = dim % self.ndim - self.ndim
         return -3 - axis if self.is_transposed and axis > -3 else axis
 
@@ -170,4 +170,4 @@ _RULES: dict[Any, Callable[..., Any]] = {
     _aten.embedding: _looked_up,
     _aten.copy_: _overwritten,
 }
-"""Each gives None where the result cannot stay quantized."""
+"""The operations that keep a tensor quantized. A rule returns None where it cannot."""

@@ -16,13 +16,15 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 def addresses_of(model_name: str) -> list[str]:
-    """In Linux's abstract namespace. Each instance takes the first that is free."""
+    """Sockets in Linux's abstract namespace. Each instance takes the first that is free."""
     start = f"\0beamwright/{os.getppid()}/{model_name}/adapters"
     return [f"{start}/{slot}" for slot in range(_MOST_INSTANCES)]
 
 
 def is_same_triton(connection: socket.socket) -> bool:
-    """Any process on the machine can connect to such an address, or take it."""
+    """Checks the peer, since any process on the machine can connect to such an address,
+    or take it.
+    """
     packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     try:
         return psutil.Process(_CREDENTIALS.unpack(packed)[0]).ppid() == os.getppid()

@@ -18,14 +18,14 @@ class Engines:
         self._model_names = model_names
 
     def names(self) -> list[str]:
-        """Of the adapters that every engine has."""
+        """The names of the adapters that every engine has."""
         with self._channels(_LIST_SECONDS) as channels:
             first, *others = _ask(channels, "list")
         common = set(first).intersection(*others)
         return [name for name in first if name in common]
 
     def load(self, name: str, path: str, inplace: bool) -> None:
-        """No engine serves it until all have read it."""
+        """Loads in two phases, so that no engine serves the adapter until all have read it."""
         with self._channels(_CHANGE_SECONDS) as channels:
             if len(set(_ask(channels, "load", name, path, inplace))) > 1:
                 raise InvalidRequestError(f"The files in {path!r} changed while they were read.")

@@ -143,7 +143,7 @@ CORE_OUTPUTS = _starting_with(
     (*OUTPUTS, PHASE_PARAMS),
 )
 UNSPLIT_CORE_OUTPUTS = tuple(spec for spec in CORE_OUTPUTS if spec is not PHASE_PARAMS)
-"""Of a model in the core's place that hands no keys and values over."""
+"""The outputs of a model that stands in the core's place, and hands over no KV cache."""
 
 PREPROCESSING_INPUTS = (
     TensorSpec("QUERY", "STRING", SCALAR),

@@ -76,7 +76,7 @@ class Dispatcher:
                     self._metrics.observe(ended)
 
     def _forget(self, request: CoreRequest) -> None:
-        """After a failure, the request's other rows may still be running."""
+        """Drops the request. After a failure, its other rows may still be running."""
         request.cancel()
         self.requests.discard(request)
 

@@ -10,7 +10,7 @@ from beamwright.errors import InvalidRequestError, OverloadedError
 from beamwright.outputs import EngineStats, RequestMetrics
 
 REPORT_SECONDS = 0.25
-"""Each changed value costs a trip to Triton's process, with the GIL held."""
+"""Metrics are reported in batches: each changed value costs a call to Triton with the GIL held."""
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _REQUESTS = "nv_trt_llm_request_metrics"

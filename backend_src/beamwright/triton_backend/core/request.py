@@ -105,7 +105,7 @@ class CoreRequest:
 
 
 def _tally_of(request: Request, output: RequestOutput, has_begun: bool) -> Tally:
-    """Of two phases, the first counts the prompt and the second the output."""
+    """In disaggregated serving, the first phase counts the prompt and the second the output."""
     metrics = output.metrics
     tally = Tally(scheduled_at_ns=metrics.first_scheduled_time_ns)
     if not (has_begun or request.context_phase_params or request.is_cancelled):

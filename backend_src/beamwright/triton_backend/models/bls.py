@@ -42,7 +42,7 @@ class TritonPythonModel:
         self._relay.close()
 
     def _load(self) -> None:
-        """For a pipeline's BLS model that needs more than the core's name."""
+        """A hook for a pipeline's BLS model that needs more than the core's name."""
 
     def _send_stop(self, request_id: str) -> None:
         stop_on([self._core], request_id)

@@ -94,7 +94,7 @@ class TritonPythonModel(bls.TritonPythonModel):
         ]
 
     def _load_tokenizer(self) -> Tokenizer:
-        """On first use: only `logprobs` needs it, and it would slow every start."""
+        """Loads on first use: only `logprobs` needs it, and it would slow every start."""
         with self._loading:
             if self._tokenizer is None:
                 keep_torch_out()

@@ -16,7 +16,7 @@ ENSEMBLE = "ensemble"
 
 
 class ModelLog:
-    """Of the model instance in this process. Triton gives each one a process of its own."""
+    """The log of this process's model instance. Triton gives each instance its own process."""
 
     lines: RequestLog
     _model_name = ""
@@ -30,7 +30,7 @@ class ModelLog:
 
     @classmethod
     def entry_of(cls, request: Any) -> str | None:
-        """None if the routes sent it, and so log it."""
+        """The entry point to log. None if the OpenAI routes sent the request, since they log it."""
         if cls._routes_prefix and request.request_id().startswith(cls._routes_prefix):
             return None
         is_later_step = pb_utils.get_input_tensor_by_name(request, RECEIVED_AT.name) is not None

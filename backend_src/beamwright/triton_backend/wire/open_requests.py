@@ -52,7 +52,7 @@ class OpenRequests(Generic[Open]):
                 request.cancel()
 
     def cancel_abandoned(self) -> None:
-        """Each question is a trip to Triton's process, so a call asks only about the next few."""
+        """Checks only the next few requests, since each check is a call to Triton's process."""
         with self._lock:
             share = len(self._requests) // _POLLS_PER_ROUND
             turn = list(islice(self._requests, min(_LEAST_POLLED + share, _MOST_POLLED)))

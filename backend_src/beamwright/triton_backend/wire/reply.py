@@ -60,7 +60,10 @@ class Reply:
         self.entry = ModelLog.entry_of(request)
         """Where the log says that it came in. None if another hop logs it."""
         self.is_early_step = False
-        """Of an ensemble, whose last step logs the request unless this one fails."""
+        """Whether this is an early step of an ensemble.
+
+        The last step logs the request, unless this one fails.
+        """
         self._lock = threading.Lock()
         self._outlet: _TritonOutlet | SocketOutlet | None
         self._outlet = triton = _TritonOutlet(request.get_response_sender())

@@ -24,7 +24,7 @@ class QuantizedShape(NamedTuple):
 
 
 def quantized_shapes(weights: Weights) -> tuple[QuantizedShape, ...]:
-    """Of weights that the GPU set holds, which are as they were given."""
+    """The shapes of weights in the GPU kernel set, which holds them as they were given."""
     shapes = {}
 
     def add(weight: Any, *traits: bool) -> None:

@@ -33,7 +33,7 @@ def blank_step(counts: Sequence[int], num_tables: int, device: torch.device) -> 
 def blank_sources(
     encoder: EncoderLimits, lengths: Sequence[int], device: torch.device
 ) -> StepInputs:
-    """For an encoder, which writes block 0."""
+    """A trial step for an encoder. It writes only block 0."""
     shapes = ((2 * length, encoder.num_mels) if encoder.num_mels else length for length in lengths)
     sources = list(map(Source, map(np.zeros, shapes), lengths))
     return encoder_step(sources, [np.zeros(blocks_for(each), int) for each in lengths], device)

@@ -30,7 +30,7 @@ class Follower:
         self._worker, self._model = worker, worker.runner.model
         self.advance, self.write_weights = worker.advance, self._model.weights.write
         self._adapters: dict[int, Adapter] = {}
-        """By the leader's ids."""
+        """The adapters, by the ids that the leader gave them."""
 
     def forward(self, plan: StepPlan) -> None:
         plan.joins = [
@@ -72,7 +72,7 @@ def follow(rendezvous: Rendezvous) -> NoReturn:
 
 def _serve(rendezvous: Rendezvous, config: EngineConfig) -> NoReturn:
     hosts = rendezvous.connect_hosts("messages")
-    device = device_of_rank(config.device, rendezvous.local_rank, rendezvous.neighbours)
+    device = device_of_rank(config.device, rendezvous.local_rank, rendezvous.local_size)
     ranks = rendezvous.connect_devices(device)
     follower = Follower(Worker(replace(config, device=str(device)), ranks))
     channel = Channel(hosts, ranks, device)
@@ -83,5 +83,5 @@ def _serve(rendezvous: Rendezvous, config: EngineConfig) -> NoReturn:
 
 
 def _exit(beat: Beat) -> NoReturn:
-    """At once, since the main thread may be waiting for a rank that is gone."""
+    """Exits at once, since the main thread may be waiting for a rank that is gone."""
     os._exit(beat != Beat.STOPPED)

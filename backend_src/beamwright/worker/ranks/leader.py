@@ -76,7 +76,7 @@ class Leader(Worker):
             raise
 
     def _send_adapters(self, wanted: set[int]) -> None:
-        """Each goes with its first request, and is dropped once the leader's own is."""
+        """An adapter is sent with its first request, and dropped when the leader drops its own."""
         sent, known = self._sent_adapters, self.runner.model.adapters.directory.by_id
         dropped = [key for key, adapter in sent.items() if adapter() is None]
         for key in dropped:

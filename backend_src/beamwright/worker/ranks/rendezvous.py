@@ -26,11 +26,11 @@ class Rendezvous:
     rank: int
     size: int
     local_rank: int
-    neighbours: int
+    local_size: int
 
     @classmethod
     def open_local(cls, size: int) -> Self:
-        """For a leader that starts its followers."""
+        """Opens a store, for a leader that starts its own followers."""
         # By itself, a store would listen on every interface.
         listener = socket.create_server((_LOOPBACK, 0))
         port = listener.getsockname()[1]
@@ -45,7 +45,7 @@ class Rendezvous:
 
     @classmethod
     def join_torchrun(cls) -> Self:
-        """Its agent holds the store, which outlives a restart of the ranks."""
+        """Joins the store of torchrun's agent, which outlives a restart of the ranks."""
         given = os.environ
         host, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
         store, rank, size = next(distributed.rendezvous("env://", timeout=FOREVER))
@@ -57,7 +57,7 @@ class Rendezvous:
             rank=rank,
             size=size,
             local_rank=int(given["LOCAL_RANK"]),
-            neighbours=int(given["LOCAL_WORLD_SIZE"]),
+            local_size=int(given["LOCAL_WORLD_SIZE"]),
         )
 
     def announce(self) -> None:
@@ -74,7 +74,7 @@ class Rendezvous:
         return self.store.get("fault").decode() if self.store.check(["fault"]) else None
 
     def connect_hosts(self, name: str, timeout: timedelta = FOREVER) -> Ranks:
-        """Over gloo. Every rank must call it, with the same name."""
+        """Connects the ranks over gloo. Every rank must call it, with the same name."""
         gloo: Any = distributed.ProcessGroupGloo
         options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
         where = {"interface": interface} if interface else {"hostname": self._own_address()}
@@ -97,7 +97,7 @@ class Rendezvous:
 
     def _ranks(self, backend: Any, name: str, options: Any) -> Ranks:
         group = backend(distributed.PrefixStore(name, self.store), self.rank, self.size, options)
-        return Ranks(self.rank, self.size, group, self.neighbours)
+        return Ranks(self.rank, self.size, group, self.local_size)
 
     def _own_address(self) -> str:
         """The one from which this machine reaches the store. Nothing is sent."""

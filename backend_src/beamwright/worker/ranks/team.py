@@ -43,7 +43,7 @@ class Team:
 
     def assemble(self) -> None:
         config, rendezvous = self._config, self._rendezvous
-        self.device = device_of_rank(config.device, 0, rendezvous.neighbours)
+        self.device = device_of_rank(config.device, 0, rendezvous.local_size)
         # What only the leader uses need not be picklable, or be on the other machines.
         theirs = replace(config, logits_processors={}, catalogs={}, loras=dict(config.loras))
         rendezvous.store.set("config", pickle.dumps(theirs))

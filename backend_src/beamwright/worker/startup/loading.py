@@ -33,7 +33,7 @@ def load_runners(
 
 
 def _load_on_cpu(config: EngineConfig, device: torch.device, ranks: Ranks) -> list[ModelRunner]:
-    if (sharers := config.engines_per_device * ranks.neighbours) > 1:
+    if (sharers := config.engines_per_device * ranks.local_size) > 1:
         share_threads(sharers)
     models = _prepare(config, device, ranks)
     free = free_bytes(device)

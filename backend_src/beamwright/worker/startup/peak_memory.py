@@ -25,9 +25,9 @@ _FRAGMENTATION = 1.25
 
 class PeakMemory(NamedTuple):
     held: int
-    """From the start on: graphs, their buffers and RoPE tables."""
+    """Memory that stays allocated: graphs, their buffers and RoPE tables."""
     step: int
-    """While the largest step runs."""
+    """Memory that the largest step needs while it runs."""
 
 
 @torch.inference_mode()

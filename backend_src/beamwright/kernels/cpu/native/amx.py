@@ -22,7 +22,7 @@ IS_COMPILED = "+amx-bf16" in FEATURES
 
 
 def can_multiply(dtype: torch.dtype, depth: int) -> bool:
-    """It never depends on the rows, so that a row's sums do not depend on its batch."""
+    """The answer ignores the number of rows, so that a row's sums do not depend on its batch."""
     return IS_COMPILED and dtype == torch.bfloat16 and not depth % LANES and _is_permitted()
 
 

@@ -7,10 +7,10 @@ from beamwright.kernels.cpu.native.vectors import (
     Lanes,
     bits_of,
     from_bits,
-    larger,
+    maximum,
     multiply_add,
     select,
-    spread,
+    splat,
 )
 
 FLOAT_MAX = 3.4028234663852886e38
@@ -34,7 +34,7 @@ def exp(x: Lanes) -> Lanes:
 @helper
 def rough_exp(x: Lanes) -> Lanes:
     """Within 0.011%, for results bound for bfloat16. Zero below -88; `x` is at most 88, or NaN."""
-    power = larger(spread(-127), x * _LOG2_E)
+    power = maximum(splat(-127), x * _LOG2_E)
     rounded = power + (ROUNDER + 127)
     rest = power - (rounded - (ROUNDER + 127))
     series = multiply_add(multiply_add(rest, 0.05500893, 0.24221096), rest, 0.69328293)

@@ -25,10 +25,10 @@ from beamwright.kernels.cpu.native.memory import read
 from beamwright.kernels.cpu.native.pointers import Longs, intrinsic
 from beamwright.kernels.cpu.native.threads import (
     claim,
-    offer_core,
     raise_counter,
     read_counter,
     start_team,
+    yield_core,
 )
 from beamwright.kernels.cpu.native.vectors import INT64
 
@@ -99,7 +99,7 @@ class Kernel:
         return _COMMAND.pack(compile_function(self._function, *names).address, *integers, *floats)
 
     def variables_in(self, arguments: Sequence[Any]) -> dict[int, Variable]:
-        """By their word in the command."""
+        """The variables among the arguments, by the index of their word in the command."""
         pairs = zip(self._kinds, arguments, strict=True)
         integers = [value for kind, value in pairs if kind is not float]
         return {at: value for at, value in enumerate(integers, 1) if isinstance(value, Variable)}
@@ -178,7 +178,7 @@ def _run_commands(header: Longs) -> None:
     while ticket < total:
         command, part = divmod(ticket, parts)
         if read_counter(done) < command * parts:
-            offer_core()
+            yield_core()
         elif claim(claimed, ticket):
             _run_part(header + _HEADER_WORDS + command * _WORDS, part, parts)
             raise_counter(done)

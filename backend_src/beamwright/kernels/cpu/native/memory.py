@@ -20,9 +20,9 @@ from beamwright.kernels.cpu.native.vectors import (
     INT64,
     LANES,
     WORDS,
-    emit_spread,
+    emit_splat,
     shuffle,
-    spread,
+    splat,
 )
 
 _SHORTS = ir.VectorType(INT16, LANES)
@@ -66,7 +66,7 @@ def write(builder: Any, address: Any, value: Any) -> None:
 
 
 def _lanes_below(builder: Any, count: Any) -> Any:
-    limit = emit_spread(builder, builder.trunc(count, INT32))
+    limit = emit_splat(builder, builder.trunc(count, INT32))
     return builder.icmp_signed("<", WORDS(list(range(LANES))), limit)
 
 
@@ -144,4 +144,4 @@ def store_pairs(_: Any, pointer: Any, evens: Any, odds: Any) -> Any:
 def clear(floats: Floats, count: int) -> None:
     """`count` is a multiple of `LANES`."""
     for at in range(0, count, LANES):
-        store(floats + at, LANES, spread(0))
+        store(floats + at, LANES, splat(0))

@@ -25,7 +25,7 @@ from beamwright.kernels.cpu.native.vectors import (
     LANES,
     WORDS,
     emit_multiply_add,
-    emit_spread,
+    emit_splat,
     shuffle,
 )
 from beamwright.kernels.quantized import OWN_GROUP
@@ -58,7 +58,7 @@ class Form(NamedTuple):
 
     @property
     def step_words(self) -> int:
-        """Of a row's inputs."""
+        """The words that one step of an input row takes."""
         return self.step if self.kind == "fp8" else self.step // 4
 
     @property
@@ -149,7 +149,7 @@ def _emit_tile(builder: Any, first: Any, height: int, form: Form, args: Any) -> 
         return builder.gep(start, [INT64(offset)])
 
     def spread_word(row: int, word: int, element: Any = _FLOAT) -> Any:
-        return emit_spread(builder, read(builder, at(inputs, row * row_words + word), element))
+        return emit_splat(builder, read(builder, at(inputs, row * row_words + word), element))
 
     left, sums = at(left, 0, first, row_words), at(sums, 0, first, PANEL)
     with cgutils.for_range(builder, steps) as step:
@@ -220,7 +220,9 @@ def add_packed_tile(
 
 @intrinsic
 def evens_first(_: Any, vector: Any) -> Any:
-    """In each eight lanes, as the low and then the high halves of a word's bytes hold them."""
+    """Puts the even lanes of each eight before the odd ones, which is the order of the
+    low and the high nibbles of a word's bytes.
+    """
     order = [start + lane for start in (0, 8) for lane in (0, 2, 4, 6, 1, 3, 5, 7)]
     return FLOAT_VECTOR(FLOAT_VECTOR), lambda _, builder, __, args: shuffle(
         builder, args[0], args[0], order

@@ -156,7 +156,10 @@ def is_int8(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def cast_like(_: Any, model: Any, pointer: Any) -> Any:
-    """For a branch that only runs where both have the same elements, but is compiled for all."""
+    """Casts `pointer` to the elements of `model`.
+
+    It lets Numba type a branch that runs only when the two already agree.
+    """
     return model(model, pointer), lambda _, builder, __, args: builder.bitcast(
         args[1], args[0].type
     )
@@ -171,7 +174,7 @@ def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
-    """Into level 2, which keeps more reads in flight than level 1."""
+    """Prefetches into the level 2 cache, which keeps more reads in flight than level 1."""
     for_reading, locality, as_data = (ir.IntType(32)(value) for value in (0, 2, 1))
     address = builder.bitcast(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)

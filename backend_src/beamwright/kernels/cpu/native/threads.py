@@ -30,7 +30,7 @@ def share(total: int, part: int, parts: int) -> range:
 
 
 @intrinsic
-def offer_core(_: Any) -> Any:
+def yield_core(_: Any) -> Any:
     """Lets any thread run that is waiting for this core."""
     return types.int32(), lambda _, builder, *__: call(builder, "sched_yield", INT32)
 

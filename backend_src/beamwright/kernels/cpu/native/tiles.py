@@ -25,7 +25,7 @@ from beamwright.kernels.cpu.native.vectors import (
     LANES,
     WORDS,
     emit_multiply_add,
-    emit_spread,
+    emit_splat,
     shuffle,
 )
 
@@ -91,7 +91,7 @@ def _emit_tile(builder: Any, first: Any, height: int, elements: Any, args: Any) 
         for total, (row, column) in zip(sums, places, strict=True):
             start = word_at(builder, left, row, builder.mul(loop.index, INT64(count)))
             words = (read(builder, builder.gep(start, [INT64(at)]), INT32) for at in range(count))
-            factors = [emit_spread(builder, word) for word in words]
+            factors = [emit_splat(builder, word) for word in words]
             line = read(builder, word_at(builder, right, loop.index, column), WORDS)
             summed = _add_products(builder, builder.load(total), factors, line, elements)
             builder.store(summed, total)

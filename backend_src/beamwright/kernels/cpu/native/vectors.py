@@ -57,7 +57,7 @@ def shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(order))(list(order)))
 
 
-def emit_spread(builder: Any, scalar: Any) -> Any:
+def emit_splat(builder: Any, scalar: Any) -> Any:
     vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, INT32(0))
     return shuffle(builder, vector, vector, [0] * LANES)
 
@@ -75,7 +75,7 @@ def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any
     return [
         value
         if isinstance(kind, Vector)
-        else emit_spread(builder, context.cast(builder, value, kind, element))
+        else emit_splat(builder, context.cast(builder, value, kind, element))
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -123,8 +123,8 @@ def _flags(builder: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def spread(_: Any, value: Any) -> Any:
-    return FLOAT_VECTOR(types.float32), lambda _, builder, __, args: emit_spread(builder, args[0])
+def splat(_: Any, value: Any) -> Any:
+    return FLOAT_VECTOR(types.float32), lambda _, builder, __, args: emit_splat(builder, args[0])
 
 
 @intrinsic
@@ -132,7 +132,7 @@ def count_from(_: Any, start: Any) -> Any:
     """The 32-bit words start, start + 1 and so on."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.add(emit_spread(builder, args[0]), WORDS(list(range(LANES))))
+        return builder.add(emit_splat(builder, args[0]), WORDS(list(range(LANES))))
 
     return _WORD_VECTOR(types.uint32), emit
 
@@ -201,7 +201,7 @@ lane_max = _reduction(_emit_larger)
 
 
 @intrinsic
-def larger(_: Any, first: Any, second: Any) -> Any:
+def maximum(_: Any, first: Any, second: Any) -> Any:
     """Lane by lane; `second` where either is NaN."""
     signature = FLOAT_VECTOR(FLOAT_VECTOR, FLOAT_VECTOR)
     return signature, lambda _, builder, __, args: _emit_larger(builder, *args)

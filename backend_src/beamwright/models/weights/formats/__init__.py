@@ -34,7 +34,7 @@ def quantization_settings(config: Any) -> dict[str, Any] | None:
 
 
 def forget_quantization(config: Any) -> None:
-    """Or transformers would load the checkpoint with its own quantizers."""
+    """Removes the quantization config, so that transformers does not use its own quantizers."""
     for each in (config, getattr(config, "text_config", None)):
         for key in _KEYS:
             if hasattr(each, key):

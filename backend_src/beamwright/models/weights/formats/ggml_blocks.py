@@ -10,7 +10,7 @@ from beamwright.kernels.quantized import Quantized, join_nibbles
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Of each `run` bytes: the lowest field of every byte, then the next, and so on."""
+    """Unpacks each `run` bytes in ggml's order: the lowest field of every byte, then the next."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     return (packed.unflatten(1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1)
 

@@ -69,7 +69,7 @@ def read_tensor(place: TensorPlace) -> Any:
 
 
 def _read_share(place: TensorPlace, cut: Cut) -> Any:
-    """None if the cut goes through a block."""
+    """Reads one rank's share. None if the cut goes through a block."""
     blocks = _in_blocks(place, np.memmap(place.file, np.uint8, "c", place.offset, (place.size,)))
     own = cut.of_packed(blocks, cut.axis) if blocks.shape[cut.axis] > 1 else None
     return None if own is None else _decode(place, own)

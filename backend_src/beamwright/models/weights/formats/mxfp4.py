@@ -11,7 +11,7 @@ from beamwright.models.weights.formats.stored import Stored, layers_with
 
 
 def check(settings: Mapping[str, Any]) -> None:
-    """It has no variants."""
+    """MXFP4 has no variants, so there is nothing to refuse."""
 
 
 def find(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[Stored]:

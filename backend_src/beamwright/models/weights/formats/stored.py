@@ -27,7 +27,7 @@ class Stored(NamedTuple):
     """Its parts are laid out `[in, out]`."""
 
     def cut_parts(self, parts: Mapping[str, Tensor], cut: Cut) -> dict[str, Any] | None:
-        """Those of a rank's share. None if the cut goes through a word or a group."""
+        """The parts of one rank's share. None if the cut goes through a word or a group."""
         axis, shares = int(cut.along == ("outputs" if self.has_inputs_first else "inputs")), {}
         for key, part in parts.items():
             if key == "shape":
@@ -64,7 +64,10 @@ class InFile(NamedTuple):
 
 
 def mapped(source: InFile | Tensor) -> Tensor:
-    """Only what is copied out of it gets read, whereas a handle reads all for any slice."""
+    """Maps the tensor into memory, so only what is copied out gets read.
+
+    A safetensors handle reads the whole tensor for any slice.
+    """
     if isinstance(source, Tensor):
         return source
     with safe_open(source.file, "pt", backend="mmap") as reader:
@@ -121,7 +124,10 @@ def integers(
     zeros: Tensor | None,
     groups: Tensor | None,
 ) -> Quantized:
-    """From a byte a code, `[out, in]`. Codes and zeros are unsigned. `groups` has each input's."""
+    """Builds weights from `[out, in]` codes of a byte each.
+
+    Codes and zeros are unsigned, and `groups` gives each input's group.
+    """
     order = None
     if groups is not None and not torch.equal(
         groups.long(), even := torch.arange(len(groups)) // group

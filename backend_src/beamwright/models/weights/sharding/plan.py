@@ -28,7 +28,7 @@ _WORD = 8
 
 _ATTENTION = dict.fromkeys(("q_proj", "k_proj", "v_proj", "sinks"), "colwise")
 _ADDED_STYLES = {"gpt_oss": {**_ATTENTION, "o_proj": "rowwise"}}
-"""By a layer's last name, for families whose `tp_plan` leaves it out."""
+"""Sharding styles by a layer's last name, for families whose `tp_plan` leaves it out."""
 _UNPAIRED = ("doge", "gemma3n_text")
 """Families whose `tp_plan` is wrong. Gemma 3n, for one, takes a mean over its MLP's width."""
 
@@ -94,7 +94,10 @@ class ShardingPlan:
                 raise ValueError(f"{name} is tied to {source}, so tensor_parallel_size must be 1.")
 
     def _paired_styles(self, model: Any, path: str, block: nn.Module) -> dict[str, str]:
-        """By the names of its layers and weights. Empty if it cannot be paired."""
+        """Sharding styles by the names of the block's layers and weights.
+
+        Empty if it cannot be paired.
+        """
         plan, added = getattr(model, "tp_plan", None) or {}, _ADDED_STYLES.get(self._family, {})
         members = dict(block.named_children()) | dict(block.named_parameters(recurse=False))
         styles = {}

@@ -29,7 +29,7 @@ _QUIET_SECONDS = 1.0
 
 
 class Peer:
-    """Any thread may call any method."""
+    """Thread-safe."""
 
     def __init__(self, url: str, model: str, timeout_seconds: float) -> None:
         self._url, self._model, self._timeout_seconds = url, model, timeout_seconds
@@ -142,7 +142,7 @@ class Peer:
 
 
 def _access_to(url: str) -> Access:
-    """From the environment, since any client can read a model's config."""
+    """Read from the environment, since any client can read a model's config."""
     uses_tls = url.startswith(TLS_SCHEME)
     try:
         return Access(

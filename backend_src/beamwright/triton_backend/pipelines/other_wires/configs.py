@@ -72,7 +72,7 @@ def vllm_model(
 
 
 def _around_core(config: EngineConfig, decoupled: bool, core: str) -> list[Model]:
-    """With the ensemble, which the client and `beamwright generate` use."""
+    """Adds the ensemble, which the client and `beamwright generate` use."""
     steps = models.text_steps(tensors.FORWARDED_INPUTS, models.same_names(tensors.OUTPUTS), core)
     return [
         models.core(config, decoupled, core),
