@@ -2,6 +2,8 @@
 #   make serve ARGS="--model openai-community/gpt2"
 
 BIN := .venv/bin
+# The tests start hundreds of processes, and without bytecode each would compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
 IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
 PYTHON ?= $(shell for python in python3 python3.11 python3.12; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
@@ -13,7 +15,7 @@ define new_environment
 endef
 
 .PHONY: install serve test lint bench bench-peers gpu-check soak schemas schemas-sweep architectures
-.PHONY: test-all bench-formats templates frameworks load router-check chart-check
+.PHONY: test-all bench-formats templates frameworks load router-check chart-check install-check
 
 install: .venv/.installed
 
@@ -65,6 +67,9 @@ templates: install
 
 frameworks load: %: install .venv-%/.installed
 	$(BIN)/python -m scripts.clients $@ .venv-$@ $(ARGS)
+
+install-check: install
+	$(BIN)/python -m pytest deploy/checks/test_install.py $(ARGS)
 
 router-check: install .venv-router/.installed
 	$(BIN)/python -m pytest deploy/checks/test_router*.py $(ARGS)

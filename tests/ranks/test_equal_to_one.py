@@ -159,6 +159,7 @@ def test_an_encoder_decoder(tmp_path, architecture):
         assert_same_answers(shared, alone)
 
 
+@pytest.mark.extended
 def test_three_ranks_of_a_real_model_equal_transformers():
     name, schema = "HuggingFaceTB/SmolLM2-135M-Instruct", '{"type": "array", "maxItems": 3}'
     guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": schema}

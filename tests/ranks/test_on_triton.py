@@ -13,7 +13,6 @@ from tests.launch.serving import (
     processes_with,
     stubs_of,
 )
-from tests.support.marks import extended
 from tests.support.server import running_server, wait_until
 from tests.support.tiny_models import save_tiny_model
 
@@ -64,7 +63,8 @@ def test_the_server_comes_back_after_a_rank_is_killed(model_flags, victim):
     wait_until(lambda: not is_alive(follower))
 
 
-@pytest.mark.parametrize("hang", ["sleeps", extended("holds_the_gil")])
+@pytest.mark.extended
+@pytest.mark.parametrize("hang", ["sleeps", "holds_the_gil"])
 def test_a_step_that_hangs_ends_the_server(model_flags, hang):
     flags = "--step-timeout-seconds=2", f"--logits-processor=hang=tests.support.processors:{hang}"
     with running_server(*model_flags, *flags) as server, Client(server.grpc_url) as client:
