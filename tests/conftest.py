@@ -25,6 +25,11 @@ def pytest_configure(config):
     config.option.loadscopereorder = False  # It would take many tests for much time.
 
 
+def pytest_unconfigure():
+    """What stays frozen is never freed, and the kernel language's bindings report it as leaks."""
+    gc.unfreeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """A file stays in one process, and so do all that share a server, so none starts twice.

@@ -18,6 +18,7 @@ KINDS = {
         "phi3",
         {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": SHORT_ROPE},
     ),
+    # If this type gets a file in models/families, take another from the manual's fallback rows.
     "fallback": ("gpt_neo", {}),
 }
 MAIN_KINDS = ("window", "latent", "hybrid", "long_rope", "fallback")

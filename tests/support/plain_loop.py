@@ -102,8 +102,9 @@ class PlainLoop:
         if not any(map(self._get, ("temperature", "top_k", "top_p", "min_p"))):
             return int(scores.argmax())
         odds, order = (scores / self._get("temperature", 1)).softmax(0).sort(descending=True)
-        odds[self._get("top_k", len(odds)) :] = 0
-        odds[odds.cumsum(0) - odds >= top_p * odds.sum()] = 0
+        # Tokens that tie with the last one kept are kept too.
+        odds[odds < odds[: self._get("top_k", len(odds))].min()] = 0
+        odds[odds < odds[odds.cumsum(0) - odds < top_p * odds.sum()].min()] = 0
         odds[odds < self._get("min_p", 0) * odds[0]] = 0
         odds, position = odds[order.argsort()] / odds.sum(), len(self._prompt) + step
         if step < len(self._get("draft_logits", ())):

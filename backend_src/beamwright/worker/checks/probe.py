@@ -58,9 +58,8 @@ class Probe:
                 Span(row[start:stop], start, blocks[i], i) for i, row in enumerate(self._tokens)
             ]
             step = trial_step(spans, self._expected.device)
-            step.logit_rows = torch.arange(len(step.positions), device=step.positions.device).flip(
-                0
-            )
+            rows = torch.arange(len(step.positions), device=step.positions.device)
+            step.logit_rows = rows.flip(0)
             expected = self._expected[:, start:stop].flatten(0, 1).flip(0)
             errors = (forward(step) - expected).std(-1) / expected.std(-1)
             # In 16 bits, a near-tie between a token's experts may fall either way.
