@@ -48,7 +48,7 @@ def run_transformers(folder: str) -> Expected:
             input_ids=token_ids,
             attention_mask=torch.ones_like(token_ids),
             # Without its cache, FSMT's `generate` lets a token see later ones.
-            use_cache=model.config.is_encoder_decoder,
+            use_cache=model.config.model_type == "fsmt",
             return_dict_in_generate=True,
             output_logits=True,
             output_scores=True,

@@ -31,7 +31,9 @@ def small_config(architecture, **overrides):
     for side in {"encoder", "decoder"}.intersection(default.sub_configs):
         role = dict.fromkeys(("is_decoder", "add_cross_attention"), side == "decoder")
         sizes[side] = shrunken_settings(getattr(default, side)) | role
-    return AutoConfig.for_model(architecture, **{**sizes, **_TOKENS, **overrides})
+    # ProphetNet counts positions from its padding token, and takes only those that start at 1.
+    tokens = _TOKENS | ({"pad_token_id": 0} if architecture == "prophetnet" else {})
+    return AutoConfig.for_model(architecture, **{**sizes, **tokens, **overrides})
 
 
 def save_seq2seq(folder, architecture, seed=0, rules=None, **overrides):

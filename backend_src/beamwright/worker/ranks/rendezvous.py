@@ -40,7 +40,7 @@ class Rendezvous:
     @classmethod
     def join_local(cls, port: int, rank: int, size: int, **options: Any) -> Self:
         store = distributed.TCPStore(_LOOPBACK, port, **options)
-        places = {"rank": rank, "local_rank": rank, "size": size, "neighbours": size}
+        places = {"rank": rank, "local_rank": rank, "size": size, "local_size": size}
         return cls(store=store, host=_LOOPBACK, port=port, **places)
 
     @classmethod
