@@ -24,6 +24,7 @@ from beamwright.decoding.trie_beams import TrieRanking
 from beamwright.engine.batch import Batch
 from beamwright.text.tokenizer import Tokenizer
 from scripts.bench.harness import (
+    DTYPE,
     MODEL,
     VOCAB_SIZE,
     Table,
@@ -98,7 +99,7 @@ def time_products(batch: Batch) -> float:
 
 def measure_steps(scores: str) -> list[list[Any]]:
     rows = []
-    with LLM(MODEL, dtype="bfloat16", kv_cache_tokens=16384, catalog_scores=scores) as llm:
+    with LLM(MODEL, dtype=DTYPE, kv_cache_tokens=16384, catalog_scores=scores) as llm:
         for size in SIZES:
             llm.load_catalog("items", random_items(size))
             time_search(llm)

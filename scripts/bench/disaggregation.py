@@ -7,15 +7,24 @@ from functools import partial
 from itertools import pairwise
 from statistics import median
 
+import torch
 from transformers import AutoConfig
 
 from beamwright.triton_backend.pipelines.disaggregation.configs import CONTEXT, ROUTER
 from beamwright_client import Client
-from scripts.bench.harness import MODEL, Table, median_seconds, random_prompts, report, seconds
+from scripts.bench.harness import (
+    DTYPE,
+    MODEL,
+    Table,
+    median_seconds,
+    random_prompts,
+    report,
+    seconds,
+)
 from tests.support.pipelines import started_together
 from tests.support.server import HOST, Server, free_ports, running_server
 
-FLAGS = (f"--model={MODEL}", "--dtype=bfloat16", "--device=cpu", "--kv-cache-tokens=8192")
+FLAGS = (f"--model={MODEL}", f"--dtype={DTYPE}", "--device=cpu", "--kv-cache-tokens=8192")
 PROMPT_LENGTHS = (128, 1024)
 LONG_PROMPTS = 3
 LONG_LENGTH = 1024
@@ -25,7 +34,7 @@ _REPEATS = 5
 def payload_megabytes(length: int) -> float:
     config = AutoConfig.from_pretrained(MODEL)
     numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return 2 * numbers * length / 1e6
+    return getattr(torch, DTYPE).itemsize * numbers * length / 1e6
 
 
 def transfer(server: Server, length: int) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from beamwright import LLM
 from scripts.bench.harness import (
+    DTYPE,
     MODEL,
     ROOT,
     VOCAB_SIZE,
@@ -63,8 +64,8 @@ GEMMA_3 = {
 _LOAD = """
 import os, sys
 from beamwright import LLM
-from scripts.bench.harness import peak_bytes
-LLM(sys.argv[1], dtype="bfloat16", device="cpu", kv_cache_tokens=512, max_seq_len=512).close()
+from scripts.bench.harness import DTYPE, peak_bytes
+LLM(sys.argv[1], dtype=DTYPE, device="cpu", kv_cache_tokens=512, max_seq_len=512).close()
 print(peak_bytes(os.getpid()))
 """
 
@@ -92,7 +93,7 @@ def rates(folder: str, model: Any) -> list[float]:
             seconds(lambda: model.generate(torch.tensor(prompts), **theirs, **shared)),
         )
 
-    with LLM(folder, dtype="bfloat16", device="cpu", kv_cache_tokens=8192, max_seq_len=512) as llm:
+    with LLM(folder, dtype=DTYPE, device="cpu", kv_cache_tokens=8192, max_seq_len=512) as llm:
         _, *rounds = [turn(llm, count) for count in (2, *[NEW_TOKENS] * ROUNDS)]
     return [REQUESTS * NEW_TOKENS / median(each) for each in zip(*rounds, strict=True)]
 
@@ -133,14 +134,12 @@ def main() -> None:
     for name, shape in SHAPES.items():
         with TemporaryDirectory() as folder:
             model = save_model(folder, shape)
-            ours, theirs = rates(folder, model)
+            weights = sum(each.nbytes for each in model.parameters())
+            ours, theirs = rates(folder, model.to(getattr(torch, DTYPE)))
             speeds.append(
                 [name, model.num_parameters() // 10**6, ours, theirs, times(ours / theirs)]
             )
-            weights, peak = (
-                sum(each.nbytes for each in model.parameters()),
-                peak_of_load(folder) - constant,
-            )
+            peak = peak_of_load(folder) - constant
             loads.append([name, weights // 10**6, peak // 10**6, times(peak / weights)])
     columns = ["Shape", "Weights, millions", "Beamwright", "transformers", "Speed-up"]
     report(

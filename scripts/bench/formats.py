@@ -43,8 +43,7 @@ def _gguf(kind: str) -> Format:
 
 
 FORMATS = {
-    "bfloat16": Format("bfloat16"),
-    "float32": Format("`--dtype float32`", {"dtype": "float32"}),
+    "plain": Format("The checkpoint, in bfloat16"),
     "int8_cache": Format("`--kv-cache-dtype int8`", {"kv_cache_dtype": "int8"}),
     "int8": Format("`--quantization int8`", {"quantization": "int8"}),
     "int4": Format("`--quantization int4`", {"quantization": "int4"}),

@@ -4,7 +4,7 @@ import json
 import statistics
 
 from beamwright import LLM
-from scripts.bench.harness import MODEL, Table, random_prompts, report, seconds
+from scripts.bench.harness import DTYPE, MODEL, Table, random_prompts, report, seconds
 
 REQUESTS, NEW_TOKENS, ROUNDS = 32, 64, 9
 _PERSON = {
@@ -46,7 +46,7 @@ def tokens_per_second(llm: LLM, guide_type: str | None, guide: str | None, count
 
 
 def main() -> None:
-    with LLM(MODEL, dtype="bfloat16", kv_cache_tokens=8192) as llm:
+    with LLM(MODEL, dtype=DTYPE, kv_cache_tokens=8192) as llm:
         for guide in GUIDES.values():
             tokens_per_second(llm, *guide, 2)
         rounds = [

@@ -19,6 +19,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 49_152
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "build" / "bench"
+HAS_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+DTYPE = "bfloat16" if HAS_BFLOAT16 else "float32"
+"""What every engine computes in. Emulated bfloat16 would time a setting that nobody runs."""
 
 _FIRST_PLAIN_TOKEN = 300
 """Past the special tokens and the single bytes."""

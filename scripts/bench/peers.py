@@ -13,7 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 from subprocess import PIPE
 
-from scripts.bench.harness import MODEL, RESULTS, ROOT, peak_bytes, random_prompts
+from scripts.bench.harness import (
+    DTYPE,
+    HAS_BFLOAT16,
+    MODEL,
+    RESULTS,
+    ROOT,
+    peak_bytes,
+    random_prompts,
+)
 from scripts.bench.workloads import Workload
 
 Generate = Callable[[Workload, list[list[int]]], list[int]]
@@ -24,7 +32,7 @@ def load_transformers() -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, DTYPE))
     model.generation_config.eos_token_id = None
 
     def generate(workload: Workload, prompts: list[list[int]]) -> list[int]:
@@ -55,7 +63,8 @@ def load_openvino(bits: int = 16) -> Generate:
         folder = compressed(folder, bits)
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
-    precision = {"INFERENCE_PRECISION_HINT": "bf16", "KV_CACHE_PRECISION": "bf16"}
+    computed, cached = ("bf16", "bf16") if HAS_BFLOAT16 else ("f32", "f16")
+    precision = {"INFERENCE_PRECISION_HINT": computed, "KV_CACHE_PRECISION": cached}
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", precision)
     # Its beam search ends at the end token in spite of `ignore_eos`.
     no_token = json.loads((folder / "config.json").read_text())["vocab_size"]

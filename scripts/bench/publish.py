@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from scripts.bench.chart import draw_chart
-from scripts.bench.harness import RESULTS, ROOT, latest_tables
+from scripts.bench.harness import DTYPE, HAS_BFLOAT16, RESULTS, ROOT, latest_tables
 
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
@@ -16,10 +16,10 @@ _SECTION = re.compile(r"<!-- bench (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    has = "with" if "avx512_bf16" in cpu.get("flags", "") else "without"
+    has = "with" if HAS_BFLOAT16 else "without"
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "numba"))
     cores, name = len(os.sched_getaffinity(0)), cpu.get("model name", os.uname().machine)
-    return f"Measured on {cores} cores ({name}, {has} AVX-512 BF16), with {libraries}."
+    return f"Measured in {DTYPE} on {cores} cores ({name}, {has} AVX-512 BF16), with {libraries}."
 
 
 def refreshed(section: re.Match[str]) -> str:

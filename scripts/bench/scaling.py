@@ -7,6 +7,7 @@ import torch
 
 from beamwright import LLM
 from scripts.bench.harness import (
+    DTYPE,
     MODEL,
     Table,
     median_seconds,
@@ -63,7 +64,7 @@ def bandwidth_table(llm: LLM) -> Table:
 
 
 def main() -> None:
-    with LLM(MODEL, dtype="bfloat16", device="cpu", kv_cache_tokens=8192) as llm:
+    with LLM(MODEL, dtype=DTYPE, device="cpu", kv_cache_tokens=8192) as llm:
         beams = {
             width: step_ms(llm, random_prompts(1, 64), max_tokens=8, beam_width=width)
             for width in (4, 16, 64, 256)

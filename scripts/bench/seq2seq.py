@@ -13,15 +13,13 @@ from pathlib import Path
 from subprocess import PIPE
 
 import numpy as np
-import torch
 from tritonclient.grpc import InferInput
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import np_to_triton_dtype
 
 from beamwright.media.audio import as_floats, read_audio
-from beamwright.worker.hardware import choose_dtype
 from scripts.bench import seq2seq_workloads as workloads
-from scripts.bench.harness import ROOT, Table, report, times
+from scripts.bench.harness import DTYPE, ROOT, Table, report, times
 from tests.support.server import running_server
 
 Turn = Callable[[], tuple[float, list[str]]]
@@ -94,8 +92,7 @@ def _peer(name: str, environment: Path) -> Iterator[Turn]:
 
 
 def measure(name: str, peers: Path | None, rounds: int) -> Iterator[list]:
-    inputs, fastest = _inputs_of(name), choose_dtype("auto", torch.device("cpu"), None)
-    dtypes = dict.fromkeys([str(fastest).removeprefix("torch."), "float32"])
+    inputs, dtypes = _inputs_of(name), dict.fromkeys([DTYPE, "float32"])
     with ExitStack() as stack:
         turns = {each: stack.enter_context(_ours(name, each, inputs)) for each in dtypes}
         for turn in turns.values():

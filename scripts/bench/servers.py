@@ -14,12 +14,12 @@ from typing import Any
 import aiohttp
 import psutil
 
-from scripts.bench.harness import MODEL, peak_bytes
+from scripts.bench.harness import DTYPE, HAS_BFLOAT16, MODEL, peak_bytes
 from scripts.bench.llama_cpp import LlamaCpp
 from scripts.bench.workloads import WORKLOADS, Workload, random_texts
 from tests.support.server import HOST, free_ports
 
-GGUF_TYPES = {16: "BF16", 8: "Q8_0", 4: "Q4_0"}
+GGUF_TYPES = {16: "BF16" if HAS_BFLOAT16 else "F16", 8: "Q8_0", 4: "Q4_0"}
 _START_SECONDS = 600
 _LONGEST = 1088
 
@@ -74,7 +74,7 @@ def vllm_server(environment: Path) -> Iterator[OtherServer]:
     # Its `vllm` command looks for a distribution of that name, which the CPU build is not.
     program = environment / "bin" / "python", "-m", "vllm.entrypoints.openai.api_server"
     # Compiling the model would add minutes to its start.
-    command = [*program, f"--model={MODEL}", "--dtype=bfloat16", "--enforce-eager"]
+    command = [*program, f"--model={MODEL}", f"--dtype={DTYPE}", "--enforce-eager"]
     settings = {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",

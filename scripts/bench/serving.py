@@ -20,6 +20,7 @@ import psutil
 
 from beamwright_client import AsyncClient
 from scripts.bench.harness import (
+    DTYPE,
     MODEL,
     RESULTS,
     Table,
@@ -36,7 +37,7 @@ from scripts.bench.servers import llama_server, vllm_server
 from scripts.bench.workloads import WORKLOADS, Workload, random_texts
 from tests.support.server import Server, running_server
 
-SETTINGS = {"model": MODEL, "dtype": "bfloat16", "device": "cpu", "kv_cache_tokens": 8192}
+SETTINGS = {"model": MODEL, "dtype": DTYPE, "device": "cpu", "kv_cache_tokens": 8192}
 QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
 OURS, IN_PROCESS = "Beamwright", "in-process"
 OTHERS = ("llama.cpp", "OpenVINO GenAI", "vLLM", "CTranslate2", "transformers")

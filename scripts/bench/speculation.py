@@ -4,7 +4,7 @@ import statistics
 import time
 
 from beamwright import LLM
-from scripts.bench.harness import MODEL, Table, report, times
+from scripts.bench.harness import DTYPE, MODEL, Table, report, times
 
 DRAFTS, NEW_TOKENS, ROUNDS = 8, 96, 5
 _PASSAGE = (
@@ -35,7 +35,7 @@ def run(llm: LLM, task: tuple[str, dict[str, float]], drafts: int) -> tuple[floa
 
 def main() -> None:
     rows = []
-    with LLM(MODEL, dtype="bfloat16", kv_cache_tokens=1024, enable_kv_cache_reuse=False) as llm:
+    with LLM(MODEL, dtype=DTYPE, kv_cache_tokens=1024, enable_kv_cache_reuse=False) as llm:
         for name, task in TASKS.items():
             _, accepted = run(llm, task, DRAFTS)
             rounds = [[run(llm, task, drafts)[0] for drafts in (0, DRAFTS)] for _ in range(ROUNDS)]
