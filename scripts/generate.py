@@ -33,9 +33,9 @@ default (`top_k` 1, `top_p` 0 or 1, `temperature` 0 or 1) and refuses others. Th
 nothing at width 1.
 
 The controls act in this order: bias, repetition, presence and frequency, bans and the grammar,
-temperature, top-k, top-p, min-p. With beams the first four act on log-probabilities. Top-k and top-p
-keep every token that ties with the last one kept. A request that is left with no legal token fails
-alone.
+temperature, top-k, top-p, min-p. With beams the first four act on log-probabilities. Top-k and
+top-p keep every token that ties with the last one kept. A request that is left with no legal token
+fails alone.
 
 Of the stop strings, the match that ends first wins, also inside a token, and the text is cut
 there. A stream holds back only text that could still become an excluded stop string. A stop
