@@ -34,6 +34,8 @@ _ERRORS_BY_STATUS = {
     str(grpc.StatusCode.CANCELLED): errors.UnavailableError,
     str(grpc.StatusCode.DEADLINE_EXCEEDED): errors.UnavailableError,
 }
+_FAILED_WRITE = "Internal error from Core"
+"""What grpc.aio puts in place of the status of a stream that ends during a write."""
 
 
 class GrpcTransport:
@@ -111,6 +113,12 @@ class GrpcTransport:
                         raise error
                     if tensors := result.get_response().outputs:
                         yield {tensor.name: result.as_numpy(tensor.name) for tensor in tensors}
+        except errors.ServerError as error:
+            if error.reason != _FAILED_WRITE:
+                raise
+            # A unary call meets the same wrong key or dead server, and keeps its status.
+            await self.describe(model_name)
+            raise self._error(str(grpc.StatusCode.UNAVAILABLE), "It closed the stream.") from None
         finally:
             call.cancel()
 

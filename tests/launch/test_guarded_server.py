@@ -26,6 +26,8 @@ from beamwright.launch.addresses import bracketed
 from beamwright.launch.workspace import is_alive
 from beamwright.triton_backend.pipelines.disaggregation.peer import Peer
 from beamwright_client import AccessError, AsyncClient, Client, UnavailableError
+from beamwright_client.grpc_transport import GrpcTransport
+from beamwright_client.transport import Access
 from tests.launch.serving import (
     ENDLESS,
     ENTRY_POINTS,
@@ -203,6 +205,22 @@ def test_both_clients_send_the_key_and_name_a_wrong_one(server, ca, protocol):
     for key in (None, "wrong"):
         with Client(url, api_key=key, **options) as client, pytest.raises(AccessError, match="key"):
             client.generate("Hi")
+
+
+def test_a_wrong_key_is_named_when_the_refusal_cuts_a_write_short(server, ca):
+    inputs = {"input_ids": np.zeros((1, 2**21), np.int32)}
+
+    async def send():
+        access = Access(api_key="wrong", uses_tls=True, ca_certs=ca)
+        transport = GrpcTransport(server.grpc_url.removeprefix("https://"), access=access)
+        try:
+            for _ in range(20):
+                with pytest.raises(AccessError, match="key"):
+                    await anext(transport.stream("tensorrt_llm", inputs, "id"))
+        finally:
+            await transport.close()
+
+    asyncio.run(send())
 
 
 def test_a_failure_of_tls_is_named(server, certificates, ca):
