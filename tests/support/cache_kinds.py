@@ -12,8 +12,8 @@ KINDS = {
     "latent": ("deepseek_v3", {}),
     "sparse": ("glm_moe_dsa", {}),
     "shared": ("gemma4_text", {"num_kv_shared_layers": 2, "layer_types": _ALTERNATING}),
-    # A random head's output can be near zero. With the usual epsilon, its norm then magnifies
-    # float32's rounding until transformers' own logits move by 0.01.
+    # In this random model, float32's rounding alone can move transformers' own logits past the
+    # tests' tolerance. A larger epsilon damps that.
     "hybrid": ("qwen3_5_text", {"rms_norm_eps": 1e-3}),
     "state": ("mamba2", {}),
     "long_rope": (
