@@ -31,6 +31,11 @@ _MOST_WEIGHTS = 800_000_000
 _OUT_OF_SCOPE = {
     "It writes audio": ("musicgen", "musicgen_melody"),
     "It reads audio: see [Speech](speech.md)": ("whisper",),
+    "It reads audio, and is refused": (
+        *("audioflamingo3", "glmasr", "granite_speech", "granite_speech_plus", "musicflamingo"),
+        *("nemo_speechlm", "omniasr", "qwen2_audio", "qwen3_asr", "vibevoice_asr", "voxtral"),
+        "voxtral_realtime",
+    ),
     "It only drafts for another model": ("gemma4_assistant", "gemma4_unified_assistant"),
 }
 _VISION_LANGUAGE = ("glm4v", "glm5_next", "lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl")
