@@ -43,7 +43,7 @@ def _gguf(kind: str) -> Format:
 
 
 FORMATS = {
-    "plain": Format("The checkpoint, in bfloat16"),
+    "plain": Format("Unquantized"),
     "int8_cache": Format("`--kv-cache-dtype int8`", {"kv_cache_dtype": "int8"}),
     "int8": Format("`--quantization int8`", {"quantization": "int8"}),
     "int4": Format("`--quantization int4`", {"quantization": "int4"}),
