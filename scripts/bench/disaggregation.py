@@ -21,10 +21,11 @@ from scripts.bench.harness import (
     report,
     seconds,
 )
+from scripts.bench.serving import server_flags
 from tests.support.pipelines import started_together
 from tests.support.server import HOST, Server, free_ports, running_server
 
-FLAGS = (f"--model={MODEL}", f"--dtype={DTYPE}", "--device=cpu", "--kv-cache-tokens=8192")
+FLAGS = server_flags(16)
 PROMPT_LENGTHS = (128, 1024)
 LONG_PROMPTS = 3
 LONG_LENGTH = 1024

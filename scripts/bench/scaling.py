@@ -6,16 +6,8 @@ from statistics import median
 import torch
 
 from beamwright import LLM
-from scripts.bench.harness import (
-    DTYPE,
-    MODEL,
-    Table,
-    median_seconds,
-    random_prompts,
-    report,
-    seconds,
-    times,
-)
+from scripts.bench.harness import Table, median_seconds, random_prompts, report, seconds, times
+from scripts.bench.serving import SETTINGS
 
 REPEATS = 3
 SHARED_TOKENS, OWN_TOKENS = 1000, 8
@@ -64,7 +56,7 @@ def bandwidth_table(llm: LLM) -> Table:
 
 
 def main() -> None:
-    with LLM(MODEL, dtype=DTYPE, device="cpu", kv_cache_tokens=8192) as llm:
+    with LLM(**SETTINGS) as llm:
         beams = {
             width: step_ms(llm, random_prompts(1, 64), max_tokens=8, beam_width=width)
             for width in (4, 16, 64, 256)
